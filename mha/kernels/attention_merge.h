@@ -26,8 +26,8 @@ typedef struct {
   mha_merge_part d_a, d_b;
 } mha_merge_problem;
 
-mha_status mha_attention_merge_cpu(mha_context* ctx, const mha_merge_problem* p);
-mha_status mha_attention_merge_cuda(mha_context* ctx, const mha_merge_problem* p);
+typedef mha_status mha_attention_merge_kernel(mha_context* ctx, const mha_merge_problem* p);
+mha_attention_merge_kernel mha_attention_merge_cpu, mha_attention_merge_cuda;
 
 typedef struct {
   int64_t batch, query, head;

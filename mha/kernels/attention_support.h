@@ -95,43 +95,38 @@ MHA_INLINE float mha_sink_term(const mha_attention_problem* p, int32_t head, flo
 }
 
 // Fills the problem's key_ranges, key_bits and bias_shift, where it has them, and clears padding.
-mha_status mha_attention_prepare_cpu(mha_context* ctx, const mha_attention_problem* p,
-                                     const mha_padded_outputs* outputs);
-mha_status mha_attention_prepare_cuda(mha_context* ctx, const mha_attention_problem* p,
-                                      const mha_padded_outputs* outputs);
+typedef mha_status mha_attention_prepare_kernel(mha_context* ctx, const mha_attention_problem* p,
+                                                const mha_padded_outputs* outputs);
+mha_attention_prepare_kernel mha_attention_prepare_cpu, mha_attention_prepare_cuda;
 
 // Writes p->lse less the bias shift. A shifted row's is computed afresh: its lse has lost the bits.
-mha_status mha_attention_relative_lse_cpu(mha_context* ctx, const mha_attention_problem* p,
-                                          const mha_row_view* relative);
-mha_status mha_attention_relative_lse_cuda(mha_context* ctx, const mha_attention_problem* p,
-                                           const mha_row_view* relative);
+typedef mha_status mha_attention_relative_lse_kernel(mha_context* ctx,
+                                                     const mha_attention_problem* p,
+                                                     const mha_row_view* relative);
+mha_attention_relative_lse_kernel mha_attention_relative_lse_cpu, mha_attention_relative_lse_cuda;
 
 // Writes mha_sink_term for the queries of every sequence.
-mha_status mha_attention_sink_terms_cpu(mha_context* ctx, const mha_attention_problem* p,
-                                        const mha_attention_gradients* grads,
-                                        const mha_row_view* terms);
-mha_status mha_attention_sink_terms_cuda(mha_context* ctx, const mha_attention_problem* p,
-                                         const mha_attention_gradients* grads,
-                                         const mha_row_view* terms);
+typedef mha_status mha_attention_sink_terms_kernel(mha_context* ctx, const mha_attention_problem* p,
+                                                   const mha_attention_gradients* grads,
+                                                   const mha_row_view* terms);
+mha_attention_sink_terms_kernel mha_attention_sink_terms_cpu, mha_attention_sink_terms_cuda;
 
 // Sums `from`, in a fixed order, over the axes where `to` has extent 1. Both have rank 4, and an
 // absent `from` sums to 0.
-mha_status mha_attention_sum_cpu(mha_context* ctx, const mha_tensor* to, const mha_tensor* from,
-                                 bool accumulate);
-mha_status mha_attention_sum_cuda(mha_context* ctx, const mha_tensor* to, const mha_tensor* from,
-                                  bool accumulate);
+typedef mha_status mha_attention_sum_kernel(mha_context* ctx, const mha_tensor* to,
+                                            const mha_tensor* from, bool accumulate);
+mha_attention_sum_kernel mha_attention_sum_cpu, mha_attention_sum_cuda;
 
 // Writes the weights within each query's interval of keys; the others must be 0 already.
-mha_status mha_attention_weights_cpu(mha_context* ctx, const mha_attention_problem* p,
-                                     const mha_score_view* weights);
-mha_status mha_attention_weights_cuda(mha_context* ctx, const mha_attention_problem* p,
-                                      const mha_score_view* weights);
+typedef mha_status mha_attention_weights_kernel(mha_context* ctx, const mha_attention_problem* p,
+                                                const mha_score_view* weights);
+mha_attention_weights_kernel mha_attention_weights_cpu, mha_attention_weights_cuda;
 
 // Of the problem, reads only batch, heads, the two max_length and the fields of dropout.
-mha_status mha_attention_dropout_mask_cpu(mha_context* ctx, const mha_attention_problem* p,
-                                          const mha_score_view* keep);
-mha_status mha_attention_dropout_mask_cuda(mha_context* ctx, const mha_attention_problem* p,
-                                           const mha_score_view* keep);
+typedef mha_status mha_attention_dropout_mask_kernel(mha_context* ctx,
+                                                     const mha_attention_problem* p,
+                                                     const mha_score_view* keep);
+mha_attention_dropout_mask_kernel mha_attention_dropout_mask_cpu, mha_attention_dropout_mask_cuda;
 
 // The masks of one class of one slab (philox.h), which is item `index` of all those of a problem.
 MHA_INLINE int64_t mha_dropout_mask_items(const mha_attention_problem* p) {

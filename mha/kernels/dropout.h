@@ -53,14 +53,17 @@ MHA_INLINE void mha_apply_rng_update(const mha_rng_update* update) {
   update->to[1] = update->offset + (update->from != NULL ? update->from[1] : 0);
 }
 
-mha_status mha_dropout_forward_cpu(mha_context* ctx, const mha_dropout_problem* p);
-mha_status mha_dropout_forward_cuda(mha_context* ctx, const mha_dropout_problem* p);
-mha_status mha_dropout_backward_cpu(mha_context* ctx, const mha_dropout_grad_problem* p);
-mha_status mha_dropout_backward_cuda(mha_context* ctx, const mha_dropout_grad_problem* p);
-mha_status mha_dropout_mask_cpu(mha_context* ctx, const mha_dropout_problem* p);
-mha_status mha_dropout_mask_cuda(mha_context* ctx, const mha_dropout_problem* p);
-mha_status mha_dropout_update_rng_cpu(mha_context* ctx, const mha_rng_update* update);
-mha_status mha_dropout_update_rng_cuda(mha_context* ctx, const mha_rng_update* update);
+typedef mha_status mha_dropout_forward_kernel(mha_context* ctx, const mha_dropout_problem* p);
+mha_dropout_forward_kernel mha_dropout_forward_cpu, mha_dropout_forward_cuda;
+
+typedef mha_status mha_dropout_backward_kernel(mha_context* ctx, const mha_dropout_grad_problem* p);
+mha_dropout_backward_kernel mha_dropout_backward_cpu, mha_dropout_backward_cuda;
+
+typedef mha_status mha_dropout_mask_kernel(mha_context* ctx, const mha_dropout_problem* p);
+mha_dropout_mask_kernel mha_dropout_mask_cpu, mha_dropout_mask_cuda;
+
+typedef mha_status mha_dropout_update_rng_kernel(mha_context* ctx, const mha_rng_update* update);
+mha_dropout_update_rng_kernel mha_dropout_update_rng_cpu, mha_dropout_update_rng_cuda;
 
 #ifdef __cplusplus
 }

@@ -27,10 +27,11 @@ MHA_INLINE float mha_silu_slope(float z, float sigmoid) {
   return sigmoid * (1 + z * (1 - sigmoid));
 }
 
-mha_status mha_gate_forward_cpu(mha_context* ctx, const mha_gate_problem* p);
-mha_status mha_gate_forward_cuda(mha_context* ctx, const mha_gate_problem* p);
-mha_status mha_gate_backward_cpu(mha_context* ctx, const mha_gate_grad_problem* p);
-mha_status mha_gate_backward_cuda(mha_context* ctx, const mha_gate_grad_problem* p);
+typedef mha_status mha_gate_forward_kernel(mha_context* ctx, const mha_gate_problem* p);
+mha_gate_forward_kernel mha_gate_forward_cpu, mha_gate_forward_cuda;
+
+typedef mha_status mha_gate_backward_kernel(mha_context* ctx, const mha_gate_grad_problem* p);
+mha_gate_backward_kernel mha_gate_backward_cpu, mha_gate_backward_cuda;
 
 #ifdef __cplusplus
 }

@@ -27,8 +27,8 @@ typedef struct {
 
 // Both leave what they take from the scratch to be released by the caller. It never shrinks as an
 // extent grows, so the largest shape bounds all others.
-mha_status mha_gemm_cpu(mha_context* ctx, const mha_gemm* gemm);
-mha_status mha_gemm_cuda(mha_context* ctx, const mha_gemm* gemm);
+typedef mha_status mha_gemm_kernel(mha_context* ctx, const mha_gemm* gemm);
+mha_gemm_kernel mha_gemm_cpu, mha_gemm_cuda;
 
 static inline mha_status mha_gemm_run(mha_context* ctx, const mha_gemm* gemm) {
   if (mha_tensor_count(gemm->out) == 0) return MHA_OK;

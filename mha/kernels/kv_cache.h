@@ -17,8 +17,8 @@ typedef struct {
   int32_t* fault;
 } mha_kv_cache_problem;
 
-mha_status mha_kv_cache_cpu(mha_context* ctx, const mha_kv_cache_problem* p);
-mha_status mha_kv_cache_cuda(mha_context* ctx, const mha_kv_cache_problem* p);
+typedef mha_status mha_kv_cache_kernel(mha_context* ctx, const mha_kv_cache_problem* p);
+mha_kv_cache_kernel mha_kv_cache_cpu, mha_kv_cache_cuda;
 
 // The slot that a row goes to or comes from; its page is negative if the row is to be skipped.
 MHA_INLINE mha_cache_slot mha_kv_cache_slot_of_row(const mha_kv_cache_problem* p,

@@ -17,8 +17,9 @@ typedef struct {
   bool accumulate;
 } mha_linear_column_sums;
 
-mha_status mha_linear_sum_columns_cpu(mha_context* ctx, const mha_linear_column_sums* args);
-mha_status mha_linear_sum_columns_cuda(mha_context* ctx, const mha_linear_column_sums* args);
+typedef mha_status mha_linear_sum_columns_kernel(mha_context* ctx,
+                                                 const mha_linear_column_sums* args);
+mha_linear_sum_columns_kernel mha_linear_sum_columns_cpu, mha_linear_sum_columns_cuda;
 
 #ifdef __cplusplus
 }

@@ -40,10 +40,12 @@ typedef struct {
   mha_row_dropout dropout;
 } mha_normalize_grad_problem;
 
-mha_status mha_normalize_forward_cpu(mha_context* ctx, const mha_normalize_problem* p);
-mha_status mha_normalize_forward_cuda(mha_context* ctx, const mha_normalize_problem* p);
-mha_status mha_normalize_backward_cpu(mha_context* ctx, const mha_normalize_grad_problem* p);
-mha_status mha_normalize_backward_cuda(mha_context* ctx, const mha_normalize_grad_problem* p);
+typedef mha_status mha_normalize_forward_kernel(mha_context* ctx, const mha_normalize_problem* p);
+mha_normalize_forward_kernel mha_normalize_forward_cpu, mha_normalize_forward_cuda;
+
+typedef mha_status mha_normalize_backward_kernel(mha_context* ctx,
+                                                 const mha_normalize_grad_problem* p);
+mha_normalize_backward_kernel mha_normalize_backward_cpu, mha_normalize_backward_cuda;
 
 #ifdef __cplusplus
 }

@@ -33,8 +33,8 @@ typedef struct {
   int32_t* fault;
 } mha_rotary_problem;
 
-mha_status mha_rotary_cpu(mha_context* ctx, const mha_rotary_problem* p);
-mha_status mha_rotary_cuda(mha_context* ctx, const mha_rotary_problem* p);
+typedef mha_status mha_rotary_kernel(mha_context* ctx, const mha_rotary_problem* p);
+mha_rotary_kernel mha_rotary_cpu, mha_rotary_cuda;
 
 // What happens to one pair of every head of a row. Elements beyond the width are paired up too, and
 // do not turn; the last pair of an odd head has first == second.

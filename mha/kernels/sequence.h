@@ -26,8 +26,8 @@ typedef struct {
   int32_t* fault;
 } mha_sequence_problem;
 
-mha_status mha_sequence_cpu(mha_context* ctx, const mha_sequence_problem* p);
-mha_status mha_sequence_cuda(mha_context* ctx, const mha_sequence_problem* p);
+typedef mha_status mha_sequence_kernel(mha_context* ctx, const mha_sequence_problem* p);
+mha_sequence_kernel mha_sequence_cpu, mha_sequence_cuda;
 
 // Where element number `item`, in row-major order, lies.
 MHA_INLINE int64_t mha_element_index(const mha_tensor* t, int64_t item) {

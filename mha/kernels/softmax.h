@@ -33,10 +33,11 @@ typedef struct {
   bool accumulate;
 } mha_softmax_grad_problem;
 
-mha_status mha_softmax_forward_cpu(mha_context* ctx, const mha_softmax_problem* p);
-mha_status mha_softmax_forward_cuda(mha_context* ctx, const mha_softmax_problem* p);
-mha_status mha_softmax_backward_cpu(mha_context* ctx, const mha_softmax_grad_problem* p);
-mha_status mha_softmax_backward_cuda(mha_context* ctx, const mha_softmax_grad_problem* p);
+typedef mha_status mha_softmax_forward_kernel(mha_context* ctx, const mha_softmax_problem* p);
+mha_softmax_forward_kernel mha_softmax_forward_cpu, mha_softmax_forward_cuda;
+
+typedef mha_status mha_softmax_backward_kernel(mha_context* ctx, const mha_softmax_grad_problem* p);
+mha_softmax_backward_kernel mha_softmax_backward_cpu, mha_softmax_backward_cuda;
 
 #ifdef __cplusplus
 }
