@@ -1,4 +1,4 @@
-// What the three files of the training layer share.
+// What the files of the training layer share.
 #ifndef MHA_PRIVATE_TRAINING_LAYER_H_
 #define MHA_PRIVATE_TRAINING_LAYER_H_
 
