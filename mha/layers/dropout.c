@@ -18,9 +18,9 @@ mha_status mha_dropout_forward(mha_context* ctx, const mha_dropout_args* args) {
   mha_dropout_problem p = {.activation = args->activation};
   MHA_TRY(mha_check_rows(ctx, "x", x, MHA_FLOATS, MHA_MAX_ELEMENTWISE_WIDTH, &p.rows, &p.width));
   const mha_operand operands[] = {
-      mha_input_like("x", x, MHA_INPUT, x), mha_parameter_of("bias", &args->bias, MHA_INPUT, x),
-      mha_input_like("residual", &args->residual, MHA_OPTIONAL, x),
-      mha_operand_like("out", &args->out, MHA_OUTPUT, x, x, &args->residual)};
+      mha_operand_like("x", x, MHA_INPUT, x), mha_parameter_of("bias", &args->bias, MHA_INPUT, x),
+      mha_operand_like("residual", &args->residual, MHA_OPTIONAL, x),
+      mha_output_like("out", &args->out, MHA_OUTPUT, x, x, &args->residual)};
   MHA_TRY(mha_check_operands(ctx, operands, MHA_COUNT(operands)));
   MHA_TRY(check_options(ctx, args, &p.dropout));
   if (p.rows == 0 || p.width == 0) return MHA_OK;
@@ -49,10 +49,10 @@ mha_status mha_dropout_backward(mha_context* ctx, const mha_dropout_args* args,
   MHA_TRY(mha_check_rows(ctx, "grads.out", d_out, MHA_FLOATS, MHA_MAX_ELEMENTWISE_WIDTH, &p.rows,
                          &p.width));
   const mha_operand operands[] = {
-      mha_input_like("grads.out", d_out, MHA_INPUT, d_out),
-      mha_input_like("x", x, activates ? MHA_INPUT : MHA_OPTIONAL, d_out),
+      mha_operand_like("grads.out", d_out, MHA_INPUT, d_out),
+      mha_operand_like("x", x, activates ? MHA_INPUT : MHA_OPTIONAL, d_out),
       mha_parameter_of("bias", bias, MHA_INPUT, d_out),
-      mha_operand_like("grads.x", &grads->x, MHA_OUTPUT | MHA_OPTIONAL, d_out, d_out, NULL),
+      mha_output_like("grads.x", &grads->x, MHA_OUTPUT | MHA_OPTIONAL, d_out, d_out, NULL),
       mha_parameter_of("grads.bias", &grads->bias, MHA_OUTPUT, d_out)};
   MHA_TRY(mha_check_operands(ctx, operands, MHA_COUNT(operands)));
   if (p.width == 0) return MHA_OK;
@@ -75,7 +75,7 @@ mha_status mha_dropout_mask(mha_context* ctx, const mha_dropout_args* args) {
   mha_dropout_problem p = {0};
   MHA_TRY(mha_check_rows(ctx, "out", out, MHA_ONLY(MHA_BOOL) | MHA_ONLY(MHA_U8),
                          MHA_MAX_ELEMENTWISE_WIDTH, &p.rows, &p.width));
-  const mha_operand operand = mha_operand_like("out", out, MHA_OUTPUT, out, NULL, NULL);
+  const mha_operand operand = mha_operand_like("out", out, MHA_OUTPUT, out);
   MHA_TRY(mha_check_operands(ctx, &operand, 1));
   MHA_TRY(check_options(ctx, args, &p.dropout));
   if (p.rows == 0 || p.width == 0) return MHA_OK;
@@ -86,7 +86,7 @@ mha_status mha_dropout_mask(mha_context* ctx, const mha_dropout_args* args) {
 
 static mha_status update_rng(mha_context* ctx, const char* name, const mha_rng_update* update) {
   const mha_tensor to = mha_tensor_1d(update->to, MHA_I64, 2);
-  const mha_operand operand = mha_operand_like(name, &to, MHA_OUTPUT, &to, NULL, NULL);
+  const mha_operand operand = mha_operand_like(name, &to, MHA_OUTPUT, &to);
   MHA_TRY(mha_check_operands(ctx, &operand, 1));
   return MHA_ON_DEVICE(ctx, mha_dropout_update_rng_cpu, mha_dropout_update_rng_cuda)(ctx, update);
 }

@@ -10,9 +10,9 @@ mha_status mha_gate_forward(mha_context* ctx, const mha_gate_args* args) {
   MHA_TRY(
       mha_check_rows(ctx, "gate", gate, MHA_FLOATS, MHA_MAX_ELEMENTWISE_WIDTH, &p.rows, &p.width));
   const mha_operand operands[] = {
-      mha_input_like("gate", gate, MHA_INPUT, gate),
-      mha_input_like("up", &args->up, MHA_INPUT, gate),
-      mha_operand_like("out", &args->out, MHA_OUTPUT, gate, gate, &args->up)};
+      mha_operand_like("gate", gate, MHA_INPUT, gate),
+      mha_operand_like("up", &args->up, MHA_INPUT, gate),
+      mha_output_like("out", &args->out, MHA_OUTPUT, gate, gate, &args->up)};
   MHA_TRY(mha_check_operands(ctx, operands, MHA_COUNT(operands)));
   if (p.rows == 0 || p.width == 0) return MHA_OK;
 
@@ -32,11 +32,11 @@ mha_status mha_gate_backward(mha_context* ctx, const mha_gate_args* args,
       mha_check_rows(ctx, "gate", gate, MHA_FLOATS, MHA_MAX_ELEMENTWISE_WIDTH, &p.rows, &p.width));
   const uint32_t output = MHA_OUTPUT | MHA_OPTIONAL;
   const mha_operand operands[] = {
-      mha_input_like("gate", gate, MHA_INPUT, gate),
-      mha_input_like("up", &args->up, MHA_INPUT, gate),
-      mha_input_like("grads.out", &grads->out, MHA_INPUT, gate),
-      mha_operand_like("grads.gate", &grads->gate, output, gate, &grads->out, gate),
-      mha_operand_like("grads.up", &grads->up, output, gate, &grads->out, &args->up)};
+      mha_operand_like("gate", gate, MHA_INPUT, gate),
+      mha_operand_like("up", &args->up, MHA_INPUT, gate),
+      mha_operand_like("grads.out", &grads->out, MHA_INPUT, gate),
+      mha_output_like("grads.gate", &grads->gate, output, gate, &grads->out, gate),
+      mha_output_like("grads.up", &grads->up, output, gate, &grads->out, &args->up)};
   MHA_TRY(mha_check_operands(ctx, operands, MHA_COUNT(operands)));
   if (p.rows == 0 || p.width == 0) return MHA_OK;
 

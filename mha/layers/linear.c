@@ -9,28 +9,11 @@ static const mha_tensor kAbsent = {0};
 // [..., features] as a GEMM operand [1, 1, rows, features]; rank -1 if strides cannot express that.
 static mha_tensor as_rows(mha_tensor tensor) {
   if (!mha_is_present(&tensor)) return tensor;
-  int64_t shape[4] = {1, 1, 1, tensor.shape[tensor.rank - 1]};
-  for (int32_t axis = 0; axis < tensor.rank - 1; ++axis) {
-    shape[2] = mha_size_mul(shape[2], tensor.shape[axis]);
-  }
+  const int64_t shape[] = {1, 1, mha_row_count(&tensor), tensor.shape[tensor.rank - 1]};
   return mha_tensor_reshape(tensor, 4, shape);
 }
 
-// An operand with x's dtype and leading axes.
-static mha_operand like_x(const char* name, const mha_tensor* tensor, uint32_t flags,
-                          const mha_tensor* x, int64_t features) {
-  mha_operand operand = {.name = name,
-                         .tensor = tensor,
-                         .flags = flags,
-                         .dtypes = MHA_ONLY(x->dtype),
-                         .rank = x->rank};
-  for (int32_t axis = 0; axis < x->rank; ++axis) {
-    operand.shape[axis] = axis == x->rank - 1 ? features : x->shape[axis];
-  }
-  return operand;
-}
-
-// For the operands made by like_x.
+// For the operands made by mha_rows_like.
 static mha_status check_rows(mha_context* ctx, const mha_operand* operands, size_t count) {
   for (const mha_operand* operand = operands; operand < operands + count; ++operand) {
     const mha_tensor rows = as_rows(*operand->tensor);
@@ -72,9 +55,9 @@ static mha_status check_forward(mha_context* ctx, const mha_linear_args* args) {
   const int64_t out = args->weight.shape[0];
   const uint32_t summed = ranks_for(args, MHA_SPLIT_ROWS) != NULL ? MHA_CONTIGUOUS : 0;
   mha_operand operands[] = {
-      like_x("out", &args->out, MHA_OUTPUT | summed, x, out),
-      like_x("residual", &args->residual, MHA_OPTIONAL, x, out),
-      like_x("x", x, MHA_INPUT, x, MHA_ANY),
+      mha_rows_like("out", &args->out, MHA_OUTPUT | summed, x, out),
+      mha_rows_like("residual", &args->residual, MHA_OPTIONAL, x, out),
+      mha_rows_like("x", x, MHA_INPUT, x, MHA_ANY),
       {"weight", &args->weight, MHA_INPUT, MHA_FLOATS, MHA_ANY, {0}, {0}},
       {"bias", &args->bias, MHA_OPTIONAL, MHA_ONLY(x->dtype) | MHA_ONLY(MHA_F32), 1, {out}, {0}}};
   operands[0].in_place[0] = &args->residual;
@@ -109,13 +92,14 @@ static mha_status check_backward(mha_context* ctx, const mha_linear_args* args,
   const uint32_t result = MHA_OUTPUT | MHA_OPTIONAL;
   const uint32_t summed = ranks_for(args, MHA_SPLIT_COLUMNS) != NULL ? MHA_CONTIGUOUS : 0;
   const uint32_t parameter = MHA_ONLY(x->dtype) | MHA_ONLY(MHA_F32);
-  mha_operand operands[] = {like_x("grads.x", &grads->x, result | summed, x, in),
-                            like_x("grads.x_residual", &grads->x_residual, MHA_OPTIONAL, x, in),
-                            like_x("grads.out", &grads->out, MHA_INPUT, x, out),
-                            like_x("x", x, MHA_INPUT, x, in),
-                            {"weight", &args->weight, MHA_INPUT, MHA_FLOATS, MHA_ANY, {0}, {0}},
-                            {"grads.weight", &grads->weight, result, parameter, 2, {out, in}, {0}},
-                            {"grads.bias", &grads->bias, result, parameter, 1, {out}, {0}}};
+  mha_operand operands[] = {
+      mha_rows_like("grads.x", &grads->x, result | summed, x, in),
+      mha_rows_like("grads.x_residual", &grads->x_residual, MHA_OPTIONAL, x, in),
+      mha_rows_like("grads.out", &grads->out, MHA_INPUT, x, out),
+      mha_rows_like("x", x, MHA_INPUT, x, in),
+      {"weight", &args->weight, MHA_INPUT, MHA_FLOATS, MHA_ANY, {0}, {0}},
+      {"grads.weight", &grads->weight, result, parameter, 2, {out, in}, {0}},
+      {"grads.bias", &grads->bias, result, parameter, 1, {out}, {0}}};
   operands[0].in_place[0] = &grads->x_residual;
   MHA_TRY(mha_check_operands(ctx, operands, MHA_COUNT(operands)));
   MHA_REQUIRE(ctx, !(grads->accumulate && mha_is_present(&grads->x_residual)),

@@ -16,13 +16,13 @@ mha_status mha_normalize_forward(mha_context* ctx, const mha_normalize_args* arg
   mha_normalize_problem p = {.rms = args->rms};
   MHA_TRY(mha_check_rows(ctx, "x", x, MHA_FLOATS, MHA_MAX_SUMMED_WIDTH, &p.rows, &p.width));
   const mha_operand operands[] = {
-      mha_input_like("x", x, MHA_INPUT, x),
-      mha_input_like("residual", &args->residual, MHA_OPTIONAL, x),
+      mha_operand_like("x", x, MHA_INPUT, x),
+      mha_operand_like("residual", &args->residual, MHA_OPTIONAL, x),
       mha_parameter_of("weight", &args->weight, MHA_INPUT, x),
       mha_parameter_of("bias", &args->bias, MHA_INPUT, x),
       mha_parameter_of("x_bias", &args->x_bias, MHA_INPUT, x),
-      mha_operand_like("out", &args->out, MHA_OUTPUT, x, x, &args->residual),
-      mha_operand_like("sum", &args->sum, MHA_OUTPUT | MHA_OPTIONAL, x, x, &args->residual),
+      mha_output_like("out", &args->out, MHA_OUTPUT, x, x, &args->residual),
+      mha_output_like("sum", &args->sum, MHA_OUTPUT | MHA_OPTIONAL, x, x, &args->residual),
       statistic("mean", &args->mean, MHA_OUTPUT | MHA_OPTIONAL, p.rows),
       statistic("rstd", &args->rstd, MHA_OUTPUT | MHA_OPTIONAL, p.rows)};
   MHA_TRY(mha_check_operands(ctx, operands, MHA_COUNT(operands)));
@@ -61,14 +61,14 @@ mha_status mha_normalize_backward(mha_context* ctx, const mha_normalize_args* ar
   MHA_TRY(mha_check_rows(ctx, name, sum, MHA_FLOATS, MHA_MAX_SUMMED_WIDTH, &p.rows, &p.width));
   const uint32_t output = MHA_OUTPUT | MHA_OPTIONAL;
   const mha_operand operands[] = {
-      mha_input_like(name, sum, MHA_INPUT, sum),
+      mha_operand_like(name, sum, MHA_INPUT, sum),
       mha_parameter_of("weight", &args->weight, MHA_INPUT, sum),
       statistic("mean", &args->mean, args->rms ? MHA_OPTIONAL : MHA_INPUT, p.rows),
       statistic("rstd", &args->rstd, MHA_INPUT, p.rows),
-      mha_input_like("grads.out", &grads->out, MHA_INPUT, sum),
-      mha_input_like("grads.sum", &grads->sum, MHA_OPTIONAL, sum),
-      mha_operand_like("grads.x", &grads->x, output, sum, &grads->out, &grads->sum),
-      mha_operand_like("grads.residual", &grads->residual, output, sum, &grads->out, &grads->sum),
+      mha_operand_like("grads.out", &grads->out, MHA_INPUT, sum),
+      mha_operand_like("grads.sum", &grads->sum, MHA_OPTIONAL, sum),
+      mha_output_like("grads.x", &grads->x, output, sum, &grads->out, &grads->sum),
+      mha_output_like("grads.residual", &grads->residual, output, sum, &grads->out, &grads->sum),
       mha_parameter_of("grads.weight", &grads->weight, MHA_OUTPUT, sum),
       mha_parameter_of("grads.bias", &grads->bias, MHA_OUTPUT, sum),
       mha_parameter_of("grads.x_bias", &grads->x_bias, MHA_OUTPUT, sum)};

@@ -9,23 +9,10 @@ enum { kCpuSlab = 1 << 19, kGpuSlab = 1 << 27 };
 
 static const mha_tensor kAbsent = {0};
 
-// An operand with x's dtype and leading axes.
-static mha_operand like_x(const char* name, const mha_tensor* tensor, uint32_t flags,
-                          const mha_tensor* x, int64_t columns) {
-  const int64_t* s = x->shape;
-  mha_operand operand = {name, tensor, flags, MHA_ONLY(x->dtype), x->rank, {s[0], s[1], s[2], s[3]},
-                         {0}};
-  operand.shape[x->rank - 1] = columns;
-  return operand;
-}
-
 static mha_status view_rows(mha_context* ctx, const mha_operand* operand, mha_tensor* matrix) {
   const mha_tensor* t = operand->tensor;
   if (!mha_is_present(t)) return MHA_OK;
-  int64_t shape[2] = {1, t->shape[t->rank - 1]};
-  for (int32_t axis = 0; axis < t->rank - 1; ++axis) {
-    shape[0] = mha_size_mul(shape[0], t->shape[axis]);
-  }
+  const int64_t shape[] = {mha_row_count(t), t->shape[t->rank - 1]};
   if (shape[0] >= 1 << 30) {
     return mha_context_fail(ctx, MHA_UNSUPPORTED,
                             "%s has %" PRId64 " rows, expected fewer than 2^30", operand->name,
@@ -59,9 +46,9 @@ static mha_status check_product(mha_context* ctx, const mha_quantized_linear_arg
   p->gated = args->gated;
   p->columns = args->gated ? features / 2 : features;
   mha_operand operands[] = {
-      like_x("x", x, MHA_INPUT, x, p->weight.inputs),
-      like_x("out", &args->out, MHA_OUTPUT | (summed ? MHA_CONTIGUOUS : 0), x, p->columns),
-      like_x("residual", &args->residual, MHA_OPTIONAL, x, p->columns),
+      mha_rows_like("x", x, MHA_INPUT, x, p->weight.inputs),
+      mha_rows_like("out", &args->out, MHA_OUTPUT | (summed ? MHA_CONTIGUOUS : 0), x, p->columns),
+      mha_rows_like("residual", &args->residual, MHA_OPTIONAL, x, p->columns),
       {"bias",
        &args->bias,
        MHA_OPTIONAL,

@@ -9,18 +9,11 @@ static mha_status run(mha_context* ctx, mha_sequence_problem p) {
   return MHA_ON_DEVICE(ctx, mha_sequence_cpu, mha_sequence_cuda)(ctx, &p);
 }
 
-static mha_operand output_like(const char* name, const mha_tensor* out, const mha_tensor* input) {
-  const int64_t* s = input->shape;
-  return (mha_operand){
-      name,   out, MHA_OUTPUT, MHA_ONLY(input->dtype), input->rank, {s[0], s[1], s[2], s[3]},
-      {input}};
-}
-
 mha_status mha_add_residual(mha_context* ctx, const mha_add_residual_args* args) {
   MHA_REQUIRE_POINTER(ctx, args);
   const mha_operand operands[] = {
       {"x", &args->x, MHA_INPUT, MHA_FLOATS, MHA_ANY, {0}, {0}},
-      output_like("out", &args->out, &args->x),
+      mha_output_like("out", &args->out, MHA_OUTPUT, &args->x, &args->x, NULL),
   };
   MHA_TRY(mha_check_operands(ctx, operands, MHA_COUNT(operands)));
   return run(ctx,
@@ -31,7 +24,7 @@ mha_status mha_copy_integers(mha_context* ctx, const mha_copy_integers_args* arg
   MHA_REQUIRE_POINTER(ctx, args);
   const mha_operand operands[] = {
       {"from", &args->from, MHA_INPUT, MHA_ONLY(MHA_I32) | MHA_ONLY(MHA_I64), MHA_ANY, {0}, {0}},
-      output_like("to", &args->to, &args->from),
+      mha_output_like("to", &args->to, MHA_OUTPUT, &args->from, &args->from, NULL),
   };
   MHA_TRY(mha_check_operands(ctx, operands, MHA_COUNT(operands)));
   return run(ctx,

@@ -16,10 +16,10 @@ mha_status mha_softmax_forward(mha_context* ctx, const mha_softmax_args* args) {
   const mha_tensor* x = &args->x;
   mha_softmax_problem p = {0};
   MHA_TRY(mha_check_rows(ctx, "x", x, MHA_FLOATS, MHA_MAX_SUMMED_WIDTH, &p.rows, &p.width));
-  mha_operand mask = mha_input_like("mask", &args->mask, MHA_OPTIONAL | MHA_BROADCAST, x);
+  mha_operand mask = mha_operand_like("mask", &args->mask, MHA_OPTIONAL | MHA_BROADCAST, x);
   mask.dtypes |= MHA_ONLY(MHA_F32) | MHA_ONLY(MHA_BOOL);
-  const mha_operand operands[] = {mha_input_like("x", x, MHA_INPUT, x), mask,
-                                  mha_operand_like("out", &args->out, MHA_OUTPUT, x, x, NULL)};
+  const mha_operand operands[] = {mha_operand_like("x", x, MHA_INPUT, x), mask,
+                                  mha_output_like("out", &args->out, MHA_OUTPUT, x, x, NULL)};
   MHA_TRY(mha_check_operands(ctx, operands, MHA_COUNT(operands)));
   MHA_TRY(check_scale(ctx, args->scale, &p.scale));
   if (p.rows == 0 || p.width == 0) return MHA_OK;
@@ -43,9 +43,9 @@ mha_status mha_softmax_backward(mha_context* ctx, const mha_softmax_args* args,
   mha_softmax_grad_problem p = {.accumulate = grads->accumulate};
   MHA_TRY(mha_check_rows(ctx, "out", out, MHA_FLOATS, MHA_MAX_SUMMED_WIDTH, &p.rows, &p.width));
   const mha_operand operands[] = {
-      mha_input_like("out", out, MHA_INPUT, out),
-      mha_input_like("grads.out", &grads->out, MHA_INPUT, out),
-      mha_operand_like("grads.x", &grads->x, MHA_OUTPUT | MHA_OPTIONAL, out, &grads->out, NULL)};
+      mha_operand_like("out", out, MHA_INPUT, out),
+      mha_operand_like("grads.out", &grads->out, MHA_INPUT, out),
+      mha_output_like("grads.x", &grads->x, MHA_OUTPUT | MHA_OPTIONAL, out, &grads->out, NULL)};
   MHA_TRY(mha_check_operands(ctx, operands, MHA_COUNT(operands)));
   MHA_TRY(check_scale(ctx, args->scale, &p.scale));
   if (mha_tensor_count(grads->x) == 0) return MHA_OK;

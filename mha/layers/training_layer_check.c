@@ -22,23 +22,13 @@ static const mha_tensor* member(const mha_training_layer_weights* w, int index) 
   return members[index];
 }
 
-static mha_operand shaped_like(const char* name, const mha_tensor* tensor, uint32_t flags,
-                               const mha_tensor* like) {
-  return (mha_operand){.name = name,
-                       .tensor = tensor,
-                       .flags = flags,
-                       .dtypes = MHA_ONLY(like->dtype),
-                       .rank = like->rank,
-                       .shape = {like->shape[0], like->shape[1], like->shape[2]}};
-}
-
 // Any of them may be f32 or absent.
 static void list_weights(const char* const* names, const mha_training_layer_weights* weights,
                          uint32_t flags, const mha_training_layer_weights* shapes,
                          mha_operand* operands) {
   for (int i = 0; i < kWeights; ++i) {
     operands[i] =
-        shaped_like(names[i], member(weights, i), flags | MHA_OPTIONAL, member(shapes, i));
+        mha_operand_like(names[i], member(weights, i), flags | MHA_OPTIONAL, member(shapes, i));
     operands[i].dtypes |= MHA_ONLY(MHA_F32);
   }
 }
@@ -54,7 +44,7 @@ static mha_status check_x(mha_context* ctx, const mha_training_layer_args* args)
   const mha_training_layer_options* options = &args->layer->options;
   const mha_tensor any = {
       .dtype = options->dtype, .rank = 3, .shape = {MHA_ANY, MHA_ANY, options->hidden}};
-  const mha_operand x = shaped_like("x", &args->x, MHA_CONTIGUOUS, &any);
+  const mha_operand x = mha_operand_like("x", &args->x, MHA_CONTIGUOUS, &any);
   MHA_TRY(mha_check_operands(ctx, &x, 1));
   const int64_t batch = args->x.shape[0];
   const int64_t length = args->x.shape[1];
@@ -102,20 +92,21 @@ mha_status mha_training_layer_check_call(mha_context* ctx, const mha_training_la
   mha_operand* next = operands + kWeights;
   list_weights(kWeightNames, &args->weights, MHA_INPUT, &shapes, operands);
   operands[0] =
-      shaped_like(kWeightNames[0], &args->weights.qkv_weight, MHA_INPUT, &shapes.qkv_weight);
+      mha_operand_like(kWeightNames[0], &args->weights.qkv_weight, MHA_INPUT, &shapes.qkv_weight);
   operands[2] =
-      shaped_like(kWeightNames[2], &args->weights.out_weight, MHA_INPUT, &shapes.out_weight);
-  *next++ = shaped_like("x", x, MHA_INPUT, x);
+      mha_operand_like(kWeightNames[2], &args->weights.out_weight, MHA_INPUT, &shapes.out_weight);
+  *next++ = mha_operand_like("x", x, MHA_INPUT, x);
   *next++ = (mha_operand){
       "key_lengths", &args->key_lengths, MHA_OPTIONAL, MHA_ONLY(MHA_I32), 1, {x->shape[0]}, {0}};
   *next++ = (mha_operand){
       "key_mask", &args->key_mask, mask, MHA_ONLY(MHA_BOOL), 2, {x->shape[0], x->shape[1]}, {0}};
-  *next++ = shaped_like("saved", &saved, MHA_OPTIONAL | (grads == NULL ? MHA_OUTPUT : 0), &saved);
+  *next++ =
+      mha_operand_like("saved", &saved, MHA_OPTIONAL | (grads == NULL ? MHA_OUTPUT : 0), &saved);
   if (grads == NULL) {
-    *next++ = shaped_like("out", &args->out, MHA_OUTPUT | MHA_CONTIGUOUS, x);
+    *next++ = mha_operand_like("out", &args->out, MHA_OUTPUT | MHA_CONTIGUOUS, x);
   } else {
-    *next++ = shaped_like("grads.out", &grads->out, MHA_CONTIGUOUS, x);
-    *next++ = shaped_like("grads.x", &grads->x, MHA_OUTPUT | MHA_OPTIONAL | MHA_CONTIGUOUS, x);
+    *next++ = mha_operand_like("grads.out", &grads->out, MHA_CONTIGUOUS, x);
+    *next++ = mha_operand_like("grads.x", &grads->x, MHA_OUTPUT | MHA_OPTIONAL | MHA_CONTIGUOUS, x);
     list_weights(kGradientNames, &grads->weights, MHA_OUTPUT, &shapes, next);
     for (int i = 0; i < 2 && layer->share.kv_copies > 1; ++i) next[i].flags |= MHA_CONTIGUOUS;
     next += kWeights;

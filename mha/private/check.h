@@ -4,6 +4,7 @@
 #define MHA_PRIVATE_CHECK_H_
 
 #include <inttypes.h>
+#include <string.h>
 
 #include "mha/private/context.h"
 #include "mha/private/size.h"
@@ -57,6 +58,41 @@ typedef struct {
 } mha_operand;
 
 static inline bool mha_is_present(const mha_tensor* tensor) { return tensor->dtype != MHA_ABSENT; }
+
+// An operand with the dtype and shape of `model`.
+static inline mha_operand mha_operand_like(const char* name, const mha_tensor* tensor,
+                                           uint32_t flags, const mha_tensor* model) {
+  mha_operand operand = {name, tensor, flags, MHA_ONLY(model->dtype), model->rank, {0}, {0}};
+  memcpy(operand.shape, model->shape, sizeof operand.shape);
+  return operand;
+}
+
+// The same with another extent on the last axis, which the model must have been checked to have.
+static inline mha_operand mha_rows_like(const char* name, const mha_tensor* tensor, uint32_t flags,
+                                        const mha_tensor* model, int64_t width) {
+  mha_operand operand = mha_operand_like(name, tensor, flags, model);
+  operand.shape[model->rank - 1] = width;
+  return operand;
+}
+
+// An output like `model` that may take the place of a or b, each of which may be NULL.
+static inline mha_operand mha_output_like(const char* name, const mha_tensor* tensor,
+                                          uint32_t flags, const mha_tensor* model,
+                                          const mha_tensor* a, const mha_tensor* b) {
+  mha_operand operand = mha_operand_like(name, tensor, flags, model);
+  operand.in_place[0] = a;
+  operand.in_place[1] = b;
+  return operand;
+}
+
+// The product of all extents but the last, of a checked tensor; it saturates like any size.
+static inline int64_t mha_row_count(const mha_tensor* tensor) {
+  int64_t rows = 1;
+  for (int32_t axis = 0; axis < tensor->rank - 1; ++axis) {
+    rows = mha_size_mul(rows, tensor->shape[axis]);
+  }
+  return rows;
+}
 
 // Checks presence, dtype, rank, shape, strides, size and data, in the table's order, and then
 // overlap. So later rows may take their shapes from the tensors of earlier rows.

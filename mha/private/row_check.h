@@ -12,10 +12,7 @@ static inline mha_status mha_check_rows(mha_context* ctx, const char* name,
   const mha_operand operand = {.name = name, .tensor = tensor, .dtypes = dtypes, .rank = MHA_ANY};
   MHA_TRY(mha_check_operands(ctx, &operand, 1));
   MHA_REQUIRE(ctx, tensor->rank > 0, "%s has rank 0, expected 1 to 4", name);
-  int64_t count = 1;
-  for (int32_t axis = 0; axis < tensor->rank - 1; ++axis) {
-    count = mha_size_mul(count, tensor->shape[axis]);
-  }
+  const int64_t count = mha_row_count(tensor);
   *rows = (uint32_t)count;
   *width = tensor->shape[tensor->rank - 1];
   if (count <= INT32_MAX && *width <= max_width) return MHA_OK;
@@ -28,20 +25,6 @@ static inline mha_status mha_check_rows(mha_context* ctx, const char* name,
 // The widest row of a layer that sums over rows, and of one that works element by element.
 #define MHA_MAX_SUMMED_WIDTH (INT64_C(1) << 30)
 #define MHA_MAX_ELEMENTWISE_WIDTH (INT64_C(1) << 35)
-
-// An operand with the dtype and shape of `model`. As an output it may take the place of a or b.
-static inline mha_operand mha_operand_like(const char* name, const mha_tensor* tensor,
-                                           uint32_t flags, const mha_tensor* model,
-                                           const mha_tensor* a, const mha_tensor* b) {
-  mha_operand operand = {name, tensor, flags, MHA_ONLY(model->dtype), model->rank, {0}, {a, b}};
-  for (int32_t axis = 0; axis < model->rank; ++axis) operand.shape[axis] = model->shape[axis];
-  return operand;
-}
-
-static inline mha_operand mha_input_like(const char* name, const mha_tensor* tensor, uint32_t flags,
-                                         const mha_tensor* model) {
-  return mha_operand_like(name, tensor, flags, model, NULL, NULL);
-}
 
 // An optional vector with one element for each column of `model`, in its dtype or f32.
 static inline mha_operand mha_parameter_of(const char* name, const mha_tensor* tensor,
