@@ -31,10 +31,7 @@ struct alignas(sizeof(T) * kWidth) Vector {
   T element[kWidth];
 };
 
-struct Shared {
-  float sums[kDepth][kWidestStrip];
-  bool last;
-};
+using Shared = float[kDepth][kWidestStrip];
 
 // Goes from the last row up: the GEMM that ran before has left the last rows in the L2 cache.
 template <typename T, int kWidth>
@@ -56,24 +53,11 @@ __device__ void sum_rows(const mha_tensor& x, int64_t column, float (&sum)[kWidt
   }
 }
 
-// Publishes this block's sums, and tells whether it is the last of its strip to do so.
-__device__ bool arrives_last(const Params& p, Shared* shared) {
-  __threadfence();
-  __syncthreads();
-  if (threadIdx.x == 0) {
-    shared->last = atomicAdd(p.arrived + blockIdx.x, 1U) == gridDim.y - 1;
-    if (shared->last) p.arrived[blockIdx.x] = 0;
-    __threadfence();
-  }
-  __syncthreads();
-  return shared->last;
-}
-
 template <typename T, int kWidth>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm) sum_columns_kernel(const Params p) {
   mha::wait_for_previous_kernel();
   mha::let_next_kernel_start();
-  Shared* shared = mha::shared_memory<Shared>();
+  Shared& shared = *mha::shared_memory<Shared>();
   const int64_t columns = p.args.x.shape[1];
   const int64_t strip = static_cast<int64_t>(blockIdx.x) * kLanes * kWidth;
   const int first = static_cast<int>(threadIdx.x % kLanes) * kWidth;
@@ -81,17 +65,20 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) sum_columns_kernel(con
   float sum[kWidth] = {};
   if (strip + first < columns) sum_rows<T>(p.args.x, strip + first, sum);
 #pragma unroll
-  for (int i = 0; i < kWidth; ++i) shared->sums[threadIdx.x / kLanes][first + i] = sum[i];
+  for (int i = 0; i < kWidth; ++i) shared[threadIdx.x / kLanes][first + i] = sum[i];
   __syncthreads();
 
   // From here on a thread has one column.
   const int64_t column = strip + threadIdx.x;
   const bool active = threadIdx.x < kLanes * kWidth && column < columns;
   float total = 0;
-  for (int i = 0; active && i < kDepth; ++i) total += shared->sums[i][threadIdx.x];
+  for (int i = 0; active && i < kDepth; ++i) total += shared[i][threadIdx.x];
   if (gridDim.y > 1) {
     if (active) p.partial[blockIdx.y * columns + column] = total;
-    if (!arrives_last(p, shared) || !active) return;
+    // The barriers extend thread 0's release and acquire to the whole block.
+    __syncthreads();
+    const bool is_last = threadIdx.x == 0 && mha::arrive_last(p.arrived + blockIdx.x, gridDim.y);
+    if (!__syncthreads_or(is_last) || !active) return;
     total = 0;
 #pragma unroll 16
     for (unsigned i = 0; i < gridDim.y; ++i) total += p.partial[i * columns + column];
