@@ -2,7 +2,7 @@
 # simulator's stand-in CUDA headers. See docs/simulator.md.
 
 set(simulator_dir ${PROJECT_SOURCE_DIR}/tests/simulator)
-file(GLOB simulator_sources CONFIGURE_DEPENDS ${simulator_dir}/*.cc ${simulator_dir}/*.c)
+file(GLOB simulator_sources CONFIGURE_DEPENDS ${simulator_dir}/*.cc)
 list(FILTER simulator_sources EXCLUDE REGEX "_test\\.cc$")
 
 # Makes the host compiler treat the given files as CUDA C++, under AddressSanitizer.

@@ -2,13 +2,7 @@ load("@rules_cc//cc:defs.bzl", "cc_binary")
 load("//tools:library.bzl", "C_FLAGS", "exports_for_tests", "if_cuda", "mha_library")
 
 # Each NAME.c here is a program. The code they share lies in subfolders.
-SHARED = glob(
-    [
-        "*.h",
-        "*/*",
-    ],
-    allow_empty = True,
-)
+SHARED = glob(["*/*"])
 
 mha_library(
     name = "shared",
@@ -31,5 +25,5 @@ exports_for_tests(SHARED)
             ["@mpi"] + if_cuda(["@mha_cuda//:nccl"]) if source.endswith("_parallel.c") else []
         ),
     )
-    for source in glob(["*.c"], allow_empty = True)
+    for source in glob(["*.c"])
 ]

@@ -35,7 +35,7 @@ cc_library(
 
 # The tester and oracle. Files named cuda* may call the CUDA runtime: they are compiled for each
 # library that the tests link, the others once.
-SUPPORT = [file for file in sources("support/*.cc") if not file.endswith("_test.cc")]
+SUPPORT = sources("support/*.cc")
 
 CUDA_SUPPORT = [file for file in SUPPORT if file.startswith("support/cuda")]
 

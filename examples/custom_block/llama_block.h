@@ -5,8 +5,8 @@
 //   h = x + causal_attention(rotate(q), rotate(k), v) * transpose(attention_out)
 //   gate, up = rms_norm(h) * transpose(gate_up)
 //   out = h + (silu(gate) * up) * transpose(down)
-#ifndef EXAMPLES_CUSTOM_BLOCK_LLAMA_BLOCK_H_
-#define EXAMPLES_CUSTOM_BLOCK_LLAMA_BLOCK_H_
+#ifndef MHA_EXAMPLES_CUSTOM_BLOCK_LLAMA_BLOCK_H_
+#define MHA_EXAMPLES_CUSTOM_BLOCK_LLAMA_BLOCK_H_
 
 #include <stddef.h>
 #include <stdint.h>
@@ -57,4 +57,4 @@ mha_status llama_block_backward(mha_context* ctx, const llama_block_args* args,
 }
 #endif
 
-#endif  // EXAMPLES_CUSTOM_BLOCK_LLAMA_BLOCK_H_
+#endif  // MHA_EXAMPLES_CUSTOM_BLOCK_LLAMA_BLOCK_H_

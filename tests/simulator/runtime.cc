@@ -67,7 +67,7 @@ cudaError_t synchronize(bool illegal) {
   return must_fail() ? refuse(cudaErrorLaunchFailure) : cudaSuccess;
 }
 
-// For check_launches.sh, which reads the tests' logs.
+// For check_coverage.py, which reads the tests' logs.
 void trace(const void* kernel) {
   static std::set<const void*> seen;
   if (getenv("MHA_SIMULATOR_TRACE") == nullptr || !seen.insert(kernel).second) return;
