@@ -27,7 +27,7 @@ class DecodeLayer:
     qkv_bias: Tensor | None = None
     out_bias: Tensor | None = None
     rotation: Rotation | None = None
-    scale: float | None = None
+    scale: float | None = None  # None or 0 for 1 / sqrt(head size)
     window_left: int = 0
     softcap: float | None = None
     alibi_slopes: Tensor | None = None
