@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <vector>
 
 #include "tests/simulator/simulator.h"
 #include "tests/support/gemm_oracle.h"
@@ -48,7 +49,11 @@ struct Case {
 void check_product(Tester& t, mha_dtype dtype, const Case& c) {
   SCOPED_TRACE(testing::Message() << mha_dtype_name(dtype) << " " << c.rows << "x" << c.out << "x"
                                   << c.in << " group " << c.group << " flags " << c.flags);
-  const Levels clear = random_levels(t.random, c.out, c.in, c.group, dtype);
+  // AWQ has only multiples of 8 features; the layer is told of the first c.out.
+  const Levels clear = random_levels(t.random, (c.out + 7) / 8 * 8, c.in, c.group, dtype);
+  const Array whole = clear.weight();
+  Array weight = Array::zeros({c.out, c.in});
+  for (int64_t i = 0; i < weight.size(); ++i) weight[i] = whole[i];
   const auto layout_if = [&](int odd) {
     return c.flags & odd ? Layout().pad(3).offset(1) : Layout().pad(8);
   };
@@ -56,6 +61,7 @@ void check_product(Tester& t, mha_dtype dtype, const Case& c) {
   mha_quantized_linear_args args{};
   args.gated = c.flags & kGated;
   args.weight = repack(t, dtype, clear);
+  args.weight.out_features = c.out;
   args.x = t.input(dtype, {c.rows, c.in}, layout_if(kMisaligned));
   const Shape shape = {c.rows, c.out / (args.gated ? 2 : 1)};
   args.out = t.output(dtype, shape, layout);
@@ -63,7 +69,7 @@ void check_product(Tester& t, mha_dtype dtype, const Case& c) {
   if (c.flags & kResidual)
     args.out = args.residual = t.output_of(dtype, t.random.normal(shape), layout);
   const auto oracle = [&](Rounding round) {
-    return product_oracle(t.read(args.x), clear.weight(), t.read(args.bias), t.read(args.residual),
+    return product_oracle(t.read(args.x), weight, t.read(args.bias), t.read(args.residual),
                           args.gated, round);
   };
   const Array exact = oracle(Rounding());
@@ -112,12 +118,35 @@ TEST_P(QuantizedLinear, MatchesOracleWithManyRows) {
   for (mha_dtype dtype : kFloatTypes) {
     for (const Case& c : cases) check_product(*this, dtype, c);
   }
-  // The CPU expands this one in two slabs, and a GPU has more blocks of it than fit at once.
+  // The CPU expands this one in two slabs.
   if (on_cpu()) check_product(*this, MHA_F32, {3, 264, 2176, 128, kBias | kResidual});
-  if (!on_gpu()) return;
-  check_product(*this, MHA_BF16, {1100, 4224, 64, 64, kAll});
-  check_product(*this, MHA_F16, {760, 4096, 64, 32, kBias});
-  check_product(*this, MHA_F16, {1000, 4096, 64, 64, kResidual});
+}
+
+// Hopper's kernel picks its blocks by how they fill the SMs. These sizes give each shape of block
+// several waves, on the simulator's 4 SMs and on the 132 of an H100, and then split the last wave.
+TEST_P(QuantizedLinear, MatchesOracleWithEveryShapeOfBlock) {
+  if (on_cpu()) GTEST_SKIP() << "the CPU has no blocks";
+  const std::vector<Case> simulated = {
+      {1153, 32, 32, 32, kAll},    {1033, 27, 32, 32, kBias | kResidual},
+      {773, 32, 32, 32, kGated},   {133, 800, 32, 32, kAll | kOddOut},
+      {193, 928, 32, 32, kAll},    {33, 1056, 32, 32, kResidual},
+      {33, 1184, 32, 32, kAll},    {73, 1056, 32, 32, kBias},
+      {393, 288, 32, 32, kAll},    {133, 1312, 32, 32, kAll},
+      {23, 1568, 1312, 32, kAll},  {73, 32, 2688, 128, kResidual},
+      {1153, 32, 2752, 64, kBias},
+  };
+  const std::vector<Case> real = {
+      {263, 5664, 32, 32, kAll},   {263, 8475, 32, 32, kBias | kResidual},
+      {323, 8480, 32, 32, kGated}, {323, 14112, 32, 32, kAll | kOddOut},
+      {683, 10944, 32, 32, kAll},  {143, 8480, 32, 32, kResidual},
+      {293, 8480, 32, 32, kAll},   {263, 13760, 32, 32, kBias},
+      {203, 21152, 32, 32, kAll},  {713, 16928, 32, 32, kAll},
+      {53, 32, 8192, 128, kAll},   {263, 1088, 2752, 64, kResidual},
+  };
+  int turn = 0;
+  for (const Case& c : on_gpu() ? real : simulated) {
+    check_product(*this, ++turn % 2 == 0 ? MHA_F16 : MHA_BF16, c);
+  }
 }
 
 TEST_P(QuantizedLinear, RunsOnOlderGpus) {
@@ -132,14 +161,16 @@ TEST_P(QuantizedLinear, RunsOnOlderGpus) {
 TEST_P(QuantizedLinear, GivesTheSameBitsOnEveryRun) {
   mha_quantized_linear_args args{};
   args.weight = repack(*this, MHA_F16, random_levels(random, 16, 8192, 128, MHA_F16));
-  args.x = input(MHA_F16, {2, 2, 8192});
-  args.out = output(MHA_F16, {2, 2, 16});
-  ASSERT_TRUE(ok(mha_quantized_linear_forward(ctx, &args)));
-  const Array first = read(args.out);
-  for (int run = 0; run < 5; ++run) {
-    dirty_scratch();
+  for (int64_t rows : {2, 20}) {  // either kernel splits the inputs
+    args.x = input(MHA_F16, {2, rows, 8192});
+    args.out = output(MHA_F16, {2, rows, 16});
     ASSERT_TRUE(ok(mha_quantized_linear_forward(ctx, &args)));
-    EXPECT_TRUE(is_same(read(args.out), first));
+    const Array first = read(args.out);
+    for (int run = 0; run < 5; ++run) {
+      dirty_scratch();
+      ASSERT_TRUE(ok(mha_quantized_linear_forward(ctx, &args)));
+      EXPECT_TRUE(is_same(read(args.out), first));
+    }
   }
 }
 

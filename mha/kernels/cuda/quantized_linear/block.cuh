@@ -1,4 +1,4 @@
-// What the two fused kernels share: a block's part of the product, and how its sums become out.
+// A block's part of the product in the kernel for few rows, and how its sums become out.
 //
 // The sums first go through shared memory, which turns them back into rows and brings gates and
 // their partners together. If several blocks split the steps, they meet again in the scratch, where
@@ -74,7 +74,7 @@ class QuantizedBlock {
     return mha_min32(strip * kHalf + slot % kHalf, tiles / 2 - 1) + slot / kHalf * (tiles / 2);
   }
 
-  // Puts a warp's sums of one tile, laid out as wgmma's, into copy `copy` of the block's.
+  // Puts a warp's sums of one tile, laid out as mma's, into copy `copy` of the block's.
   static __device__ __forceinline__ void share(int copy, int slot, const float* sums) {
     const int lane = threadIdx.x % 32;
     float* first = shared_sums(copy, 2 * (lane % 4), MHA_TILE_FEATURES * slot + 2 * (lane / 4));
@@ -95,9 +95,6 @@ class QuantizedBlock {
   const int strip, first_row, rows;
 
  private:
-  // How many rows a thread has in flight. residual may be out, so the compiler cannot do this.
-  static constexpr int kAtOnce = kRows > 32 ? 4 : 1;
-
   static __device__ __forceinline__ float* shared_sums(int copy, int row, int feature) {
     return shared_memory<float>() + (copy * kRows + row) * kSumStride + feature;
   }
@@ -123,7 +120,7 @@ class QuantizedBlock {
   }
 
   static __device__ __forceinline__ float4 block_sum(int copies, int row, int feature) {
-    return add_up(kRows > 32 ? 1 : copies, [&](int copy) {
+    return add_up(copies, [&](int copy) {
       return *reinterpret_cast<const float4*>(shared_sums(copy, row, feature));
     });
   }
@@ -140,25 +137,10 @@ class QuantizedBlock {
     __syncthreads();
     const bool is_last = threadIdx.x == 0 && arrive_last(&job_.arrivals[blockIdx.x], gridDim.y);
     if (!__syncthreads_or(is_last)) return false;
-    // Each split's loads go out together, for one trip to L2.
-    constexpr int kEach = kRows > 32 ? 8 : 1;
 #pragma unroll 1
-    for (int first = threadIdx.x; first < rows * kQuads; first += kEach * blockDim.x) {
-      float4 sums[kEach] = {};
-#pragma unroll 2
-      for (unsigned split = 0; split < gridDim.y; ++split) {
-#pragma unroll
-        for (int i = 0; i < kEach; ++i) {
-          const int quad = mha_min32(first + i * blockDim.x, rows * kQuads - 1);
-          sums[i] = add(sums[i], __ldcg(&partial[split * kRows * kQuads + quad]));
-        }
-      }
-#pragma unroll
-      for (int i = 0; i < kEach; ++i) {
-        const int quad = first + i * blockDim.x;
-        if (quad >= rows * kQuads) break;
-        *reinterpret_cast<float4*>(shared_sums(0, quad / kQuads, quad % kQuads * 4)) = sums[i];
-      }
+    for (int quad = threadIdx.x; quad < rows * kQuads; quad += blockDim.x) {
+      *reinterpret_cast<float4*>(shared_sums(0, quad / kQuads, quad % kQuads * 4)) = add_up(
+          gridDim.y, [&](int split) { return __ldcg(&partial[split * kRows * kQuads + quad]); });
     }
     __syncthreads();
     return true;
@@ -182,46 +164,32 @@ class QuantizedBlock {
                                     column);
   }
 
-  // A thread stores four columns of every few rows.
+  // A thread stores four columns at a time.
   __device__ __forceinline__ void store(int copies) const {
     if (!job_.stores_vectors) return store_singly(copies);
     const mha_quantized_product& p = job_.product;
     const int width = kFeatures >> p.gated;
-    const int feature = 4 * threadIdx.x & (width - 1);
-    const int column = strip * width + feature;
-    const int row_step = (4 * blockDim.x << p.gated) / kFeatures;
-    int row = (4 * threadIdx.x << p.gated) / kFeatures;
-    if (column >= p.columns || row >= rows) return;
-    const float4 bias = load_bias(column);
-    const float4 up_bias = p.gated ? load_bias(p.columns + column) : bias;
 #pragma unroll 1
-    for (; row < rows; row += kAtOnce * row_step) {
-      uint2 residual[kAtOnce] = {};
-      float4 y[kAtOnce];
-#pragma unroll
-      for (int n = 0; n < kAtOnce; ++n) {
-        const int at = mha_min32(row + n * row_step, rows - 1);
-        if (p.residual.data && at == row + n * row_step) {
-          residual[n] = *four_at(p.residual, at, column);
-        }
-        y[n] = add(block_sum(copies, at, feature), bias);
-        if (p.gated) y[n] = gate(y[n], add(block_sum(copies, at, width + feature), up_bias));
+    for (int item = 4 * threadIdx.x; item < rows * width; item += 4 * blockDim.x) {
+      const int row = (item << p.gated) / kFeatures;
+      const int feature = item - row * width;
+      const int column = strip * width + feature;
+      if (column >= p.columns) continue;
+      const uint2 residual = p.residual.data ? *four_at(p.residual, row, column) : uint2{};
+      float4 y = add(load_bias(column), block_sum(copies, row, feature));
+      if (p.gated) {
+        y = gate(y, add(load_bias(p.columns + column), block_sum(copies, row, width + feature)));
       }
-#pragma unroll
-      for (int n = 0; n < kAtOnce; ++n) {
-        if (row + n * row_step >= rows) break;
-        const float2 low = unpack<T>(residual[n].x);
-        const float2 high = unpack<T>(residual[n].y);
-        *four_at(p.out, row + n * row_step, column) = make_uint2(
-            pack<T>(y[n].x + low.x, y[n].y + low.y), pack<T>(y[n].z + high.x, y[n].w + high.y));
-      }
+      const float2 low = unpack<T>(residual.x);
+      const float2 high = unpack<T>(residual.y);
+      *four_at(p.out, row, column) =
+          make_uint2(pack<T>(y.x + low.x, y.y + low.y), pack<T>(y.z + high.x, y.w + high.y));
     }
   }
 
-  // The fast forms are far more exact than a 16-bit result.
   static __device__ __forceinline__ float4 gate(float4 g, float4 up) {
-    const auto silu = [](float x) { return x * fast_reciprocal(1.0F + fast_exp2(-kLog2E * x)); };
-    return make_float4(silu(g.x) * up.x, silu(g.y) * up.y, silu(g.z) * up.z, silu(g.w) * up.w);
+    return make_float4(fast_silu(g.x) * up.x, fast_silu(g.y) * up.y, fast_silu(g.z) * up.z,
+                       fast_silu(g.w) * up.w);
   }
 
   __device__ __forceinline__ void store_singly(int copies) const {

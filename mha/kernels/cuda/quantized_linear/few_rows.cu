@@ -11,9 +11,6 @@
 namespace mha {
 namespace {
 
-constexpr int kChunkSteps = 2;
-constexpr int kChunkInputs = kChunkSteps * MHA_STEP_INPUTS;
-
 // kGroups is how many groups make a chunk.
 template <typename Element, int kTileCount, int kRowCount, int kGroupCount, int kStageCount>
 struct FewRows {
@@ -26,10 +23,10 @@ struct FewRows {
   static constexpr int kMaxWarps = kRows > 16 ? 8 : 16;  // as registers allow
 
   struct Stage {
-    uint4 levels[kTiles][kChunkSteps][32];
+    uint4 levels[kTiles][MHA_CHUNK_STEPS][32];
     uint2 scales[kTiles][kGroups][8];
     // Word w of row r lies at w ^ r % 8, so that eight rows of one word cover all the banks.
-    uint4 x[kChunkSteps][kRows][8];
+    uint4 x[MHA_CHUNK_STEPS][kRows][8];
   };
   static constexpr int kRingBytes = kStages * sizeof(Stage);
   static_assert(Block::kSumBytes <= kRingBytes, "the sums take the place of the rings");
@@ -43,12 +40,12 @@ class ChunkLoader {
                                          const typename C::Block& block, Share chunks)
       : lane_(threadIdx.x % 32),
         rows_(block.rows),
-        inputs_left_(
-            mha_min32(chunks.count * kChunkInputs, p.weight.inputs - chunks.first * kChunkInputs)) {
+        inputs_left_(mha_min32(chunks.count * MHA_CHUNK_INPUTS,
+                               p.weight.inputs - chunks.first * MHA_CHUNK_INPUTS)) {
 #pragma unroll
     for (int slot = 0; slot < C::kTiles; ++slot) {
       levels_[slot] = levels_of(p.weight, block.tile(slot)) +
-                      int64_t{chunks.first} * kChunkSteps * kStepBytes + 16 * lane_;
+                      int64_t{chunks.first} * MHA_CHUNK_STEPS * kStepBytes + 16 * lane_;
     }
 #pragma unroll
     for (int i = 0; i < kScaleCopies; ++i) {
@@ -60,7 +57,7 @@ class ChunkLoader {
     for (int i = 0; i < kXCopies; ++i) {
       const int row = block.first_row + 4 * i + lane_ / 8;
       x_[i] = static_cast<const uint16_t*>(p.x.data) + row * p.x.stride[0] +
-              chunks.first * kChunkInputs + 8 * (lane_ % 8);
+              chunks.first * MHA_CHUNK_INPUTS + 8 * (lane_ % 8);
     }
     // All of this is to be done before the previous kernel ends, not at its first use.
 #pragma unroll
@@ -75,7 +72,7 @@ class ChunkLoader {
     if (inputs_left_ > 0) {
       copy_weight(stage);
       copy_x(stage);
-      inputs_left_ -= kChunkInputs;
+      inputs_left_ -= MHA_CHUNK_INPUTS;
     }
     copy_async_commit();
   }
@@ -95,13 +92,13 @@ class ChunkLoader {
     for (int slot = 0; slot < C::kTiles; ++slot) {
       copy_async(&stage.levels[slot][0][lane_], levels_[slot]);
       copy_async(&stage.levels[slot][1][lane_], levels_[slot] + kStepBytes, has(MHA_STEP_INPUTS));
-      levels_[slot] += kChunkSteps * kStepBytes;
+      levels_[slot] += MHA_CHUNK_STEPS * kStepBytes;
     }
 #pragma unroll
     for (int i = 0; i < kScaleCopies; ++i) {
       if (lane_ < C::kTiles * kScaleWords) {
         copy_async(reinterpret_cast<uint4*>(stage.scales) + 32 * i + lane_, scales_[i],
-                   has(lane_ / 4 % C::kGroups * (kChunkInputs / C::kGroups)));
+                   has(lane_ / 4 % C::kGroups * (MHA_CHUNK_INPUTS / C::kGroups)));
       }
       scales_[i] += 16 * kScaleWords;
     }
@@ -113,13 +110,13 @@ class ChunkLoader {
       const int row = 4 * i + lane_ / 8;
       const int word = (lane_ % 8 ^ lane_ / 8) ^ 4 * (i % 2);
 #pragma unroll
-      for (int step = 0; step < kChunkSteps; ++step) {
+      for (int step = 0; step < MHA_CHUNK_STEPS; ++step) {
         const int input = step * MHA_STEP_INPUTS;
         if (row < rows_) {
           copy_async(&stage.x[step][row][word], x_[i] + input, has(input + 8 * (lane_ % 8)));
         }
       }
-      x_[i] += kChunkInputs;
+      x_[i] += MHA_CHUNK_INPUTS;
     }
   }
 
@@ -134,7 +131,7 @@ class ChunkLoader {
 template <typename C>
 struct Chunk {
   static constexpr int kRowTiles = C::kRows / 8;
-  static constexpr int kOperands = kChunkInputs / 16;
+  static constexpr int kOperands = MHA_CHUNK_INPUTS / 16;
 
   // Rows of x that do not exist hold anything, but each has its own sums, which are not stored.
   __device__ __forceinline__ explicit Chunk(const typename C::Stage& stage) {
@@ -144,7 +141,7 @@ struct Chunk {
 #pragma unroll
       for (int g = 0; g < C::kGroups; ++g) scales[slot][g] = stage.scales[slot][g][lane / 4];
 #pragma unroll
-      for (int step = 0; step < kChunkSteps; ++step) {
+      for (int step = 0; step < MHA_CHUNK_STEPS; ++step) {
         const uint4 words = stage.levels[slot][step][lane];
         memcpy(&levels[slot][4 * step], &words, sizeof words);
       }
@@ -224,7 +221,8 @@ mha_status launch_few_rows(mha_context* ctx, const mha_quantized_product& p,
       mha_min32(mha_min32(plan.warps, C::kMaxWarps), ctx->gpu.shared_bytes / C::kRingBytes);
   QuantizedJob job;
   dim3 grid;
-  MHA_TRY(prepare_job(ctx, p, plan, mha_ceil_div(p.weight.steps, kChunkSteps), warps, &job, &grid));
+  MHA_TRY(
+      prepare_job(ctx, p, plan, mha_ceil_div(p.weight.steps, MHA_CHUNK_STEPS), warps, &job, &grid));
   return launch(ctx, few_rows_kernel<C>, {grid, 32 * warps, warps * C::kRingBytes, true}, job);
 }
 

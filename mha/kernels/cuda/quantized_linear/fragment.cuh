@@ -19,8 +19,8 @@ class Group {
  public:
   // `pairs` holds each feature's scale and zero point.
   __device__ __forceinline__ explicit Group(uint2 pairs) : pairs_(pairs) {
-    offset_[0] = __hsub2(as_pair(kUnit | kSigns), as_pair(permute_bytes(pairs.x, 0, 0x3232)));
-    offset_[1] = __hsub2(as_pair(kOddUnit | kSigns), as_pair(permute_bytes(pairs.y, 0, 0x3232)));
+    offset_[0] = __hsub2(as_pair(kUnit | kSigns), twice(as_pair(pairs.x).y));
+    offset_[1] = __hsub2(as_pair(kOddUnit | kSigns), twice(as_pair(pairs.y).y));
   }
 
   __device__ __forceinline__ float scale(int feature) const {
@@ -43,7 +43,7 @@ class Group {
     centre(word, a);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const Pair scales = as_pair(permute_bytes(i % 2 == 0 ? pairs_.x : pairs_.y, 0, 0x1010));
+      const Pair scales = twice(as_pair(i % 2 == 0 ? pairs_.x : pairs_.y).x);
       a[i] = bit_cast<uint32_t>(__hmul2(as_pair(a[i]), scales));
     }
   }
@@ -59,10 +59,17 @@ class Group {
   static constexpr uint32_t kSigns = 0x80008000;
 
   static __device__ __forceinline__ Pair as_pair(uint32_t bits) { return bit_cast<Pair>(bits); }
+  // Costs nothing: the arithmetic can take one half of a register for both.
+  static __device__ __forceinline__ Pair twice(T value) { return {value, value}; }
 
   uint2 pairs_;
   Pair offset_[2];  // -(unit + zero_point)
 };
+
+// The fast forms are far more exact than a 16-bit result.
+__device__ __forceinline__ float fast_silu(float x) {
+  return x * fast_reciprocal(1.0F + fast_exp2(-kLog2E * x));
+}
 
 __device__ __forceinline__ const char* levels_of(const mha_packed_weight& w, int tile) {
   return reinterpret_cast<const char*>(w.levels) + int64_t{tile} * w.steps * kStepBytes;

@@ -1,109 +1,128 @@
 // The 4-bit product for many rows on Hopper, whose cost should be that of the tensor cores.
 //
-// A block computes 128 features of kRows rows, transposed: each of eight warps expands one tile of
-// the weight into the registers that wgmma takes as its first operand, and x is the second. The
-// copy engine streams x through a ring of stages, one for each step; a ninth warp to drive it would
-// cost the others a third of their registers. Each warp copies its own levels and scales.
+// A block computes its pieces transposed: each of its first kTiles warps expands 16 features of the
+// weight into the registers that wgmma takes as its first operand, and x is the second. One more
+// warp has the copy engine stream x, levels and scales through a ring of stages, a chunk in each.
+// The ring runs on from one piece to the next.
+#include "mha/kernels/cuda/launch.cuh"
 #include "mha/kernels/cuda/ptx_hopper.cuh"
-#include "mha/kernels/cuda/quantized_linear/block.cuh"
-#include "mha/kernels/cuda/tensor_map.h"
+#include "mha/kernels/cuda/quantized_linear/maps.h"
+#include "mha/kernels/cuda/quantized_linear/piece.cuh"
 
 namespace mha {
 namespace {
 
-constexpr int kTiles = 8;
-constexpr int kThreads = 32 * kTiles;
-constexpr int kWeightStages = 6;
-
 struct ManyRowsParams {
-  CUtensorMap x;
-  QuantizedJob job;
+  mha_quantized_maps maps;
+  mha_quantized_product product;
+  Schedule schedule;
+  bool stores_vectors;
 };
 
-// One step of one tile, with the scales of each half.
-struct WeightStage {
-  uint4 levels[32];
-  uint2 scales[2][8];
-};
+template <typename Element, int kTileCount, int kRowCount>
+struct ManyRows {
+  using T = Element;
+  static constexpr int kTiles = kTileCount;
+  static constexpr int kRows = kRowCount;
+  // The sums of tall blocks need the registers of the loader, which must then be a warpgroup.
+  static constexpr bool kIsTall = kRows > 64;
+  static constexpr int kThreads = 32 * kTiles + (kIsTall ? 128 : 32);
+  // Where two blocks fit an SM, the next kernel's can get ready while this one runs.
+  static constexpr int kBlocks = kTiles == 8 && !kIsTall ? 2 : 1;
 
-// Two blocks of up to 128 rows fit an SM.
-template <int kRows>
-struct ManyRowsShared {
-  static constexpr int kStages = kRows == 64 ? 8 : 5;
-  uint16_t x[kStages][kRows * MHA_STEP_INPUTS];  // and then the block's sums
-  WeightStage weights[kTiles][kWeightStages];
-  uint64_t full[kStages], empty[kStages];
-};
+  struct Stage {
+    uint16_t x[MHA_CHUNK_STEPS][kRows * MHA_STEP_INPUTS];
+    uint4 levels[kTiles][MHA_CHUNK_STEPS][32];
+    uint2 scales[kTiles * 4 * 8];  // [tiles, groups in a chunk, 8]
+  };
 
-// A place in the ring of x.
-template <int kStages>
-struct Cursor {
-  __device__ __forceinline__ void advance() {
-    stage = stage == kStages - 1 ? 0 : stage + 1;
-    parity ^= stage == 0;
-  }
-  int stage = 0;
-  uint32_t parity = 0;
-};
+  // With more, the first stage arrives later.
+  static constexpr int kStages = 4 * sizeof(Stage) < 227 * 1024 ? 4 : 3;
 
-// The whole of the first warp drives this.
-template <int kRows>
-class XStream {
- public:
-  __device__ __forceinline__ XStream(const CUtensorMap* map, int first_row, Share steps)
-      : map_(map),
-        first_row_(first_row),
-        input_(steps.first * MHA_STEP_INPUTS),
-        left_(steps.count) {}
+  struct Shared {
+    Stage stages[kStages];
+    uint64_t full[kStages], empty[kStages];
+  };
 
-  __device__ __forceinline__ void load_next(ManyRowsShared<kRows>& shared) {
-    if (--left_ < 0) return;
-    mbarrier_wait(&shared.empty[at_.stage], at_.parity ^ 1);
-    if (elect_one()) {
-      mbarrier_arrive_and_expect(&shared.full[at_.stage], sizeof shared.x[0]);
-      tma_load(shared.x[at_.stage], map_, input_, first_row_, 0, 0, &shared.full[at_.stage]);
+  // A place in the ring.
+  struct Cursor {
+    __device__ __forceinline__ Stage& stage() const {
+      return shared_memory<Shared>()->stages[index];
     }
-    input_ += MHA_STEP_INPUTS;
-    at_.advance();
-  }
-
- private:
-  const CUtensorMap* map_;
-  int first_row_, input_, left_;
-  Cursor<ManyRowsShared<kRows>::kStages> at_;
+    __device__ __forceinline__ uint64_t* full() const {
+      return &shared_memory<Shared>()->full[index];
+    }
+    __device__ __forceinline__ uint64_t* empty() const {
+      return &shared_memory<Shared>()->empty[index];
+    }
+    __device__ __forceinline__ void advance() {
+      index = index == kStages - 1 ? 0 : index + 1;
+      parity ^= index == 0;
+    }
+    int index = 0;
+    uint32_t parity = 0;
+  };
 };
 
-// A warp's tile of the weight, a step at a time. Levels pass through registers one step early, so
-// that expanding them never waits for shared memory.
-template <typename T>
-class WeightStream {
- public:
-  __device__ __forceinline__ WeightStream(const mha_packed_weight& w, int tile, Share steps,
-                                          WeightStage* ring)
-      : w_(w),
-        ring_(ring),
-        lane_(threadIdx.x % 32),
-        input_(steps.first * MHA_STEP_INPUTS + lane_ / 4 % 2 * 32),
-        left_(steps.count),
-        levels_(levels_of(w, tile) + int64_t{steps.first} * kStepBytes + 16 * lane_),
-        scales_(scales_of(w, tile) + 16 * (lane_ % 4)) {
-    for (int stage = 0; stage < kWeightStages - 1; ++stage) load_next(ring_[stage]);
+// The work of the loading warp.
+template <typename C>
+__device__ __forceinline__ void load_pieces(const ManyRowsParams& params) {
+  const mha_quantized_maps& maps = params.maps;
+  const int groups = MHA_CHUNK_INPUTS >> params.product.weight.group_shift;
+  const int tiles = C::kTiles >> params.product.gated;
+  const int bytes = offsetof(typename C::Stage, scales) + C::kTiles * groups * kGroupBytes;
+  typename C::Cursor at;
+  prefetch_tensor_map(&maps.x);
+  prefetch_tensor_map(&maps.levels);
+  prefetch_tensor_map(&maps.scales);
+#pragma unroll 1
+  for (unsigned index = blockIdx.x; index < params.schedule.pieces; index += gridDim.x) {
+    const Piece piece(params.schedule, index);
+    const int tile = piece.strip * tiles;
+    if (index == blockIdx.x) wait_for_previous_kernel();
+#pragma unroll 1
+    for (int chunk = piece.first_chunk; chunk < piece.first_chunk + piece.chunks; ++chunk) {
+      typename C::Stage& stage = at.stage();
+      mbarrier_wait(at.empty(), at.parity ^ 1);
+      if (elect_one()) {
+        mbarrier_arrive_and_expect(at.full(), bytes);
+        tma_load(stage.levels, &maps.levels, chunk * MHA_CHUNK_STEPS * MHA_STEP_WORDS, tile, 0, 0,
+                 at.full());
+        tma_load(stage.scales, &maps.scales, chunk * groups * MHA_TILE_FEATURES, tile, 0, 0,
+                 at.full());
+#pragma unroll
+        for (int step = 0; step < MHA_CHUNK_STEPS; ++step) {
+          tma_load(stage.x[step], &maps.x, chunk * MHA_CHUNK_INPUTS + step * MHA_STEP_INPUTS,
+                   piece.row_block * C::kRows, 0, 0, at.full());
+        }
+      }
+      at.advance();
+    }
   }
+  let_next_kernel_start();
+}
 
-  // One step past the last gives nothing of use.
-  __device__ __forceinline__ void fetch_next() {
-    copy_async_wait<kWeightStages - 2>();
-    __syncwarp();  // every lane's scales have arrived, and all have left the spare stage
-    load_next(ring_[spare_]);
-    spare_ = spare_ == kWeightStages - 1 ? 0 : spare_ + 1;
-    words_ = ring_[spare_].levels[lane_];
-    pairs_[0] = ring_[spare_].scales[0][lane_ / 4];
-    pairs_[1] = ring_[spare_].scales[1][lane_ / 4];
+// A lane's share of one step of the weight. It is read early, so that expanding it never waits.
+template <typename C>
+class StepReader {
+ public:
+  __device__ __forceinline__ StepReader(const LanePlace<C::kTiles>& place, int group_shift)
+      : place_(place),
+        group_shift_(group_shift),
+        first_pair_(8 * place.slot * (MHA_CHUNK_INPUTS >> group_shift) + place.lane_in_tile / 4) {}
+
+  __device__ __forceinline__ void read(const typename C::Stage& stage, int step) {
+    words_ = stage.levels[place_.slot][step][place_.lane_in_tile];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int group = (MHA_STEP_INPUTS * step + 32 * half) >> group_shift_;
+      pairs_[half] = stage.scales[first_pair_ + 8 * group];
+    }
   }
 
   __device__ __forceinline__ void expand(uint32_t (&a)[4][4]) const {
-    const Group<T> first(pairs_[0]);
-    const Group<T> second(pairs_[1]);
+    const Group<typename C::T> first(pairs_[0]);
+    const Group<typename C::T> second(pairs_[1]);
     first.expand(words_.x, a[0]);
     first.expand(words_.y, a[1]);
     second.expand(words_.z, a[2]);
@@ -111,118 +130,136 @@ class WeightStream {
   }
 
  private:
-  __device__ __forceinline__ void load_next(WeightStage& stage) {
-    if (--left_ >= 0) {
-      copy_async(&stage.levels[lane_], levels_);
-      // With groups of 32, the last step may lack its second half, which then reads as zeros.
-      const char* scales = scales_ + uint64_t{input_ >> w_.group_shift} * kGroupBytes;
-      if (lane_ < 8) {
-        copy_async(&stage.scales[lane_ / 4][lane_ % 4 * 2], scales,
-                   input_ < static_cast<unsigned>(w_.inputs));
-      }
-    }
-    copy_async_commit();
-    levels_ += kStepBytes;
-    input_ += MHA_STEP_INPUTS;
-  }
-
-  const mha_packed_weight& w_;
-  WeightStage* ring_;
-  int lane_;
-  unsigned input_;
-  int left_, spare_ = kWeightStages - 1;
-  const char* levels_;
-  const char* scales_;
+  LanePlace<C::kTiles> place_;
+  int group_shift_, first_pair_;
   uint4 words_ = {};
   uint2 pairs_[2] = {};
 };
 
-template <typename T, int kRows>
-__device__ __forceinline__ void sum_steps(const ManyRowsParams& params,
-                                          const QuantizedBlock<T, kTiles, kRows>& block, int warp,
-                                          float (&sums)[kRows / 2]) {
-  constexpr int kStages = ManyRowsShared<kRows>::kStages;
+template <typename T, int kCount>
+__device__ __forceinline__ void start_step(float (&sums)[kCount], uint32_t (&a)[4][4],
+                                           const uint16_t* x) {
   // Swizzled rows of 128 bytes, in groups of eight that lie 1024 bytes apart.
-  constexpr uint64_t kLayout = uint64_t{1} << 62 | uint64_t{1024 >> 4} << 32 | uint64_t{1} << 16;
-  auto& shared = *shared_memory<ManyRowsShared<kRows>>();
-  const Share steps(params.job, blockIdx.y);
-  XStream<kRows> x(&params.x, block.first_row, steps);
-  // Two stages stay free, so that the first warp seldom waits for the other warpgroup.
-  for (int stage = 0; warp == 0 && stage < kStages - 2; ++stage) x.load_next(shared);
-  WeightStream<T> weight(params.job.product.weight, block.tile(warp), steps, shared.weights[warp]);
-  weight.fetch_next();
+  constexpr uint64_t kLayout = uint64_t{1} << 62 | uint64_t{1024 >> 4} << 32;
+  const uint32_t address = shared_address(x) >> 4;
+#pragma unroll
+  for (int i = 0; i < 16; ++i) pin(a[i / 4][i % 4]);
+  wgmma_fence();
+#pragma unroll
+  for (int j = 0; j < 4; ++j) {
+    wgmma<T, false, false>(sums, &a[j][0], kLayout | (address + 2 * j), true);
+  }
+  wgmma_commit();
+}
 
-  Cursor<kStages> at;
-  int previous = -1;
-  // A step's weights are expanded while the tensor cores work on those of the step before.
-  const auto run_step = [&](uint32_t(&a)[4][4]) {
-    weight.expand(a);
-    mbarrier_wait(&shared.full[at.stage], at.parity);
-    const uint64_t tile = kLayout | shared_address(shared.x[at.stage]) >> 4;
-#pragma unroll
-    for (int i = 0; i < 16; ++i) pin(a[i / 4][i % 4]);
-    wgmma_fence();
-#pragma unroll
-    for (int j = 0; j < 4; ++j) wgmma<T, false, false>(sums, &a[j][0], tile + 2 * j, true);
-    wgmma_commit();
-    weight.fetch_next();
-    if (warp == 0) x.load_next(shared);
-    wgmma_wait<1>();
-    if (previous >= 0 && threadIdx.x % 32 == 0) mbarrier_arrive(&shared.empty[previous]);
-    previous = at.stage;
-    at.advance();
-  };
+// A step's weights are expanded while the tensor cores work on those of the step before.
+template <typename C>
+__device__ __forceinline__ void sum_chunks(int chunks, typename C::Cursor& at,
+                                           StepReader<C>& weight, float (&sums)[C::kRows / 2]) {
+  const bool releases = threadIdx.x % 32 == 0;
+  typename C::Cursor previous;
   uint32_t even[4][4];
   uint32_t odd[4][4];
+  mbarrier_wait(at.full(), at.parity);
+  weight.read(at.stage(), 0);
 #pragma unroll 1
-  for (int pairs = steps.count / 2; pairs > 0; --pairs) {
-    run_step(even);
-    run_step(odd);
+  for (int chunk = 0; chunk < chunks; ++chunk) {
+    weight.expand(even);
+    weight.read(at.stage(), 1);
+    start_step<typename C::T>(sums, even, at.stage().x[0]);
+    wgmma_wait<1>();
+    if (chunk > 0 && releases) mbarrier_arrive(previous.empty());
+    weight.expand(odd);
+    previous = at;
+    at.advance();
+    start_step<typename C::T>(sums, odd, previous.stage().x[1]);
+    if (chunk + 1 < chunks) {
+      mbarrier_wait(at.full(), at.parity);
+      weight.read(at.stage(), 0);
+    }
+    wgmma_wait<1>();
   }
-  if (steps.count % 2 != 0) run_step(even);
   wgmma_wait<0>();
 #pragma unroll
   for (float& sum : sums) pin(sum);
+  if (releases) mbarrier_arrive(previous.empty());
 }
 
-template <typename T, int kRows>
-__global__ void __launch_bounds__(kThreads, kRows <= 128 ? 2 : 1)
-    many_rows_kernel(const __grid_constant__ ManyRowsParams params) {
-  if constexpr (kHasWgmma) {
-    auto& shared = *shared_memory<ManyRowsShared<kRows>>();
-    const QuantizedBlock<T, kTiles, kRows> block(params.job);
-    static_assert(decltype(block)::kSumBytes <= sizeof shared.x);
-    if (threadIdx.x < ManyRowsShared<kRows>::kStages) {
-      mbarrier_init(&shared.full[threadIdx.x], 1);
-      mbarrier_init(&shared.empty[threadIdx.x], kTiles);
-      fence_async_shared();
+// The work of the other warps.
+template <typename C>
+__device__ __forceinline__ void multiply_pieces(const ManyRowsParams& params, int warp) {
+  const mha_quantized_product& p = params.product;
+  const LanePlace<C::kTiles> place(p.gated, warp);
+  StepReader<C> weight(place, p.weight.group_shift);
+  typename C::Cursor at;
+  wait_for_previous_kernel();
+#pragma unroll 1
+  for (unsigned index = blockIdx.x; index < params.schedule.pieces; index += gridDim.x) {
+    const Piece piece(params.schedule, index);
+    const int column = piece.strip * (C::kTiles * MHA_TILE_FEATURES >> p.gated) + place.column;
+    const ColumnPair<typename C::T> columns(p, params.stores_vectors, column);
+    float sums[C::kRows / 2] = {};
+    sum_chunks<C>(piece.chunks, at, weight, sums);
+    if (piece.split_item < 0 || merge_splits<C::kTiles>(params.schedule, piece, warp, sums)) {
+      columns.store(piece.row_block * C::kRows, sums);
     }
-    __syncthreads();
-    wait_for_previous_kernel();
-
-    // The shuffle shows the compiler that a warp stays together, without which it serialises wgmma.
-    const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
-    float sums[kRows / 2] = {};
-    sum_steps<T, kRows>(params, block, warp, sums);
-    let_next_kernel_start();
-    __syncthreads();  // the other warpgroup has finished with x
-    block.share(0, warp, sums);
-    block.finish(1);
   }
 }
 
-template <typename T, int kRows>
+template <typename C>
+__global__ void __launch_bounds__(C::kThreads, C::kBlocks)
+    many_rows_kernel(const __grid_constant__ ManyRowsParams params) {
+  if constexpr (kHasWgmma) {
+    if (threadIdx.x < C::kStages) {
+      auto& shared = *shared_memory<typename C::Shared>();
+      mbarrier_init(&shared.full[threadIdx.x], 1);
+      mbarrier_init(&shared.empty[threadIdx.x], C::kTiles);
+      fence_async_shared();
+    }
+    __syncthreads();
+    // The shuffle shows the compiler that a warp stays together, without which it serialises wgmma.
+    const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+    if (warp >= C::kTiles) {
+      if constexpr (C::kIsTall) shrink_registers<32>();
+      if (warp == C::kTiles) load_pieces<C>(params);
+    } else {
+      if constexpr (C::kIsTall) grow_registers<C::kTiles == 8 ? 232 : 160>();
+      multiply_pieces<C>(params, warp);
+    }
+  }
+}
+
+mha_status make_schedule(mha_context* ctx, const mha_quantized_product& p,
+                         const mha_quantized_plan& plan, Schedule* s) {
+  s->row_blocks = mha_ceil_div(p.rows, plan.rows);
+  const unsigned items = mha_ceil_div(p.weight.tiles, plan.tiles) * s->row_blocks;
+  const unsigned chunks = mha_ceil_div(p.weight.steps, MHA_CHUNK_STEPS);
+  s->splits = plan.splits;
+  s->split_items = plan.splits > 1 ? items % ctx->gpu.sm_count : 0;
+  s->whole_items = items - s->split_items;
+  s->pieces = s->whole_items + s->split_items * s->splits;
+  s->split_chunks = chunks / s->splits;
+  s->longer_splits = chunks % s->splits;
+  s->arrivals = ctx->counters;
+  if (s->split_items == 0) return MHA_OK;
+  const size_t piece_bytes = sizeof(float) * plan.rows * plan.tiles * MHA_TILE_FEATURES;
+  void* partial_sums = nullptr;
+  MHA_TRY(mha_scratch_take(ctx, piece_bytes * s->split_items * s->splits, &partial_sums));
+  s->partial_sums = static_cast<float4*>(partial_sums);
+  return MHA_OK;
+}
+
+template <typename C>
 mha_status launch_many_rows(mha_context* ctx, const mha_quantized_product& p,
                             const mha_quantized_plan& plan) {
   ManyRowsParams params = {};
-  dim3 grid;
-  MHA_TRY(prepare_job(ctx, p, plan, p.weight.steps, 1, &params.job, &grid));
-  const cuuint64_t shape[] = {static_cast<cuuint64_t>(p.weight.inputs),
-                              static_cast<cuuint64_t>(p.rows), 1, 1};
-  const cuuint64_t stride_bytes[] = {static_cast<cuuint64_t>(2 * p.x.stride[0]), 16, 16};
-  MHA_TRY(mha_cuda_describe_tiles(ctx, p.x.dtype, p.x.data, shape, stride_bytes, kRows, &params.x));
-  return launch(ctx, many_rows_kernel<T, kRows>,
-                {grid, kThreads, sizeof(ManyRowsShared<kRows>), true}, params);
+  params.product = p;
+  params.stores_vectors = plan.stores_vectors;
+  MHA_TRY(make_schedule(ctx, p, plan, &params.schedule));
+  MHA_TRY(mha_quantized_describe(ctx, &p, &plan, &params.maps));
+  const dim3 grid(mha_min(params.schedule.pieces, ctx->gpu.sm_count));
+  return launch(ctx, many_rows_kernel<C>, {grid, C::kThreads, sizeof(typename C::Shared), true},
+                params);
 }
 
 }  // namespace
@@ -230,11 +267,14 @@ mha_status launch_many_rows(mha_context* ctx, const mha_quantized_product& p,
 
 mha_status mha_quantized_many_rows(mha_context* ctx, const mha_quantized_product* p,
                                    const mha_quantized_plan* plan) {
-  return mha::with_half_type(ctx, p->weight.dtype, [&](auto zero) {
-    using T = decltype(zero);
-    if (plan->rows == 64) return mha::launch_many_rows<T, 64>(ctx, *p, *plan);
-    if (plan->rows == 128) return mha::launch_many_rows<T, 128>(ctx, *p, *plan);
-    if (plan->rows == 192) return mha::launch_many_rows<T, 192>(ctx, *p, *plan);
-    return mha::launch_many_rows<T, 256>(ctx, *p, *plan);
+  using namespace mha;
+  return with_half_type(ctx, p->weight.dtype, [&](auto zero) {
+#define MHA_SHAPE(kTiles, kRows, chunk_ns)                                                \
+  if (plan->tiles == (kTiles) && plan->rows == (kRows)) {                                 \
+    return launch_many_rows<ManyRows<decltype(zero), (kTiles), (kRows)>>(ctx, *p, *plan); \
+  }
+    MHA_MANY_ROWS_SHAPES(MHA_SHAPE)
+#undef MHA_SHAPE
+    return mha_context_fail(ctx, MHA_UNSUPPORTED, "no kernel has blocks of this shape");
   });
 }

@@ -4,9 +4,11 @@
 #include "mha/kernels/cuda/architecture.h"
 
 enum {
-  kOnePassRows = 32,    // what the kernel for few rows takes in one pass over the weight
-  kMaxFewRows = 128,    // without Hopper's kernel
-  kMaxManyRows = 4096,  // beyond this, expanding the weight costs less than cuBLASLt gains
+  kAlwaysFewRows = 16,
+  kOnePassRows = 32,      // what the kernel for few rows takes in one pass over the weight
+  kSmallWeight = 340000,  // weights for each SM, up to which that pass is the faster
+  kMaxFewRows = 128,      // without Hopper's kernel
+  kMaxManyRows = 4096,    // beyond this, expanding the weight costs less than cuBLASLt gains
   kMaxSplits = 8,
   kHopperSharedBytes = 227 * 1024
 };
@@ -25,7 +27,9 @@ static bool suits_tensor_cores(mha_context* ctx, const mha_quantized_product* p)
 }
 
 static bool suits_many_rows(mha_context* ctx, const mha_quantized_product* p) {
-  return p->rows > kOnePassRows && p->rows <= kMaxManyRows &&
+  const bool is_small =
+      (int64_t)p->weight.features * p->weight.inputs <= (int64_t)kSmallWeight * ctx->gpu.sm_count;
+  return p->rows > (is_small ? kOnePassRows : kAlwaysFewRows) && p->rows <= kMaxManyRows &&
          mha_cuda_built_architecture(ctx) == MHA_SM_90A &&
          ctx->gpu.shared_bytes >= kHopperSharedBytes && p->x.stride[0] > 0 &&
          p->x.stride[0] < INT64_C(1) << 39;
@@ -35,29 +39,32 @@ static int64_t count_blocks(const mha_quantized_product* p, const mha_quantized_
   return mha_ceil_div(p->weight.tiles, plan->tiles) * mha_ceil_div(p->rows, plan->rows);
 }
 
-// Tall blocks are more efficient, short ones fill the last wave better, and splits fill a first
-// wave at the price of a merge. Takes the choice with the least estimated time.
+// Large blocks are more efficient, small ones fill the last wave better, and splits fill it at the
+// price of a merge. Takes the choice with the least estimated time.
 static mha_quantized_plan plan_many_rows(const mha_context* ctx, const mha_quantized_product* p) {
+#define MHA_SHAPE(tiles, rows, chunk_ns) {tiles, rows, chunk_ns},
   static const struct {
-    int32_t rows;
-    int32_t step_ns, shared_step_ns;  // alone on an SM, and among others
-    int32_t block_ns, merge_ns;
-  } kShapes[] = {{256, 610, 660, 4000, 10500},
-                 {192, 500, 530, 3500, 8200},
-                 {128, 420, 395, 3000, 5900},
-                 {64, 365, 280, 2000, 3500}};
+    int32_t tiles, rows, chunk_ns;
+  } kShapes[] = {MHA_MANY_ROWS_SHAPES(MHA_SHAPE)};
+#undef MHA_SHAPE
+  const int64_t sms = ctx->gpu.sm_count;
+  const int64_t chunks = mha_ceil_div(p->weight.steps, MHA_CHUNK_STEPS);
   mha_quantized_plan best = {0};
-  int64_t best_ns = INT64_MAX;
+  double best_ns = INFINITY;
   for (size_t i = 0; i < sizeof kShapes / sizeof kShapes[0]; ++i) {
-    mha_quantized_plan plan = {.tiles = 8, .rows = kShapes[i].rows, .warps = 8};
-    const int64_t blocks = count_blocks(p, &plan);
-    const int64_t most = blocks < ctx->gpu.sm_count ? mha_min(p->weight.steps, kMaxSplits) : 1;
+    mha_quantized_plan plan = {.tiles = kShapes[i].tiles, .rows = kShapes[i].rows};
+    const double area = plan.tiles * plan.rows;
+    const int64_t items = count_blocks(p, &plan);
+    const int64_t rest = items % sms;
+    const double store_ns = 1.75 * area * (double)mha_ceil_div(items, sms);
+    // The clock drops as more SMs are busy.
+    const double power_ns = 0.2 * area * (double)items * (double)chunks / (double)sms;
+    const int64_t most = rest > 0 ? mha_min(mha_min(sms / rest, chunks), kMaxSplits) : 1;
     for (plan.splits = 1; plan.splits <= most; ++plan.splits) {
-      const int64_t waves = mha_ceil_div(blocks * plan.splits, ctx->gpu.sm_count);
-      const int64_t steps = mha_ceil_div(p->weight.steps, plan.splits);
-      const int64_t step_ns = waves == 1 ? kShapes[i].step_ns : kShapes[i].shared_step_ns;
-      const int64_t merge_ns = plan.splits > 1 ? kShapes[i].merge_ns * (8 + plan.splits) / 10 : 0;
-      const int64_t ns = waves * steps * step_ns + kShapes[i].block_ns + merge_ns;
+      const int64_t in_turn =
+          items / sms * chunks + (rest > 0 ? mha_ceil_div(chunks, plan.splits) : 0);
+      const double merge_ns = plan.splits > 1 ? 2200 + 0.45 * area * plan.splits : 0;
+      const double ns = (double)in_turn * kShapes[i].chunk_ns + power_ns + store_ns + merge_ns;
       if (ns >= best_ns) continue;
       best_ns = ns;
       best = plan;

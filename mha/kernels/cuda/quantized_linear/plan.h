@@ -8,13 +8,15 @@
 extern "C" {
 #endif
 
-// A block computes `tiles` tiles of features for `rows` rows. blockIdx.x counts the row blocks of
-// one strip of features and then those of the next, so neighbours share their weights in L2.
-// blockIdx.y is the split: which part of the steps the block sums.
+// Both kernels take the inputs a chunk at a time.
+enum { MHA_CHUNK_STEPS = 2, MHA_CHUNK_INPUTS = MHA_CHUNK_STEPS * MHA_STEP_INPUTS };
+
+// A block computes `tiles` tiles of features for `rows` rows at a time. Where such items are too
+// few to fill the GPU, or its last wave, `splits` blocks share the inputs of each.
 typedef struct {
   int32_t tiles, rows;
-  int32_t warps;
-  int32_t splits;       // at most the steps; above 1 only with at most MHA_COUNTERS blocks along x
+  int32_t warps;        // for few rows
+  int32_t splits;       // at most the chunks; above 1 only if all the splits fit one wave
   bool stores_vectors;  // whether out and residual have dense rows, aligned to four elements
 } mha_quantized_plan;
 
@@ -22,7 +24,21 @@ typedef struct {
 mha_status mha_quantized_few_rows(mha_context* ctx, const mha_quantized_product* p,
                                   const mha_quantized_plan* plan);
 
-// Needs sm_90a. Takes 8 tiles and 8 warps, and 64, 128, 192 or 256 rows.
+// The blocks of the kernel for many rows: tiles, rows, and the nanoseconds that a chunk takes on an
+// H200 that is otherwise idle.
+#define MHA_MANY_ROWS_SHAPES(X) \
+  X(8, 64, 415)                 \
+  X(8, 96, 455)                 \
+  X(8, 128, 525)                \
+  X(8, 192, 765)                \
+  X(8, 256, 1035)               \
+  X(12, 32, 525)                \
+  X(12, 64, 565)                \
+  X(12, 96, 645)                \
+  X(12, 128, 785)               \
+  X(12, 192, 1165)
+
+// Needs sm_90a.
 mha_status mha_quantized_many_rows(mha_context* ctx, const mha_quantized_product* p,
                                    const mha_quantized_plan* plan);
 
