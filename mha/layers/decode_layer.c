@@ -1,4 +1,4 @@
-#include "mha/layers/decode_layer.h"
+#include "mha/private/decode_layer.h"
 
 #include <inttypes.h>
 
@@ -236,5 +236,6 @@ mha_status mha_decode_layer_forward(mha_context* ctx, const mha_decode_layer_arg
     return mha_context_fail(ctx, MHA_INVALID_ARGUMENT, "args is NULL");
   step s = {.args = args};
   MHA_TRY(check_shapes(ctx, args, &s.heads));
+  MHA_TRY(mha_decode_layer_check_overlap(ctx, args));
   return mha_scratch_run_block(ctx, run_step, &s);
 }

@@ -10,6 +10,8 @@
 // prompt. The caller then advances the lengths. Nothing on the host depends on them, so one
 // captured graph serves every step. Finished sequences, and rows beyond a sequence's tokens, leave
 // the cache alone and get out = output.bias + residual.
+//
+// Neither out nor the cache may overlap another argument, but that out may be x or residual.
 #ifndef MHA_LAYERS_DECODE_LAYER_H_
 #define MHA_LAYERS_DECODE_LAYER_H_
 

@@ -397,5 +397,49 @@ TEST_P(DecodeLayer, RefusesBadArgumentsBeforeWriting) {
   EXPECT_TRUE(refused("softcap", [](auto& a) { a.softcap = -1; }));
 }
 
+TEST_P(DecodeLayer, RefusesOverlappingArguments) {
+  create_model(MHA_F32, 2, 1, 32);
+  create_batch(CacheForm::kPageIds, MHA_F32, {4}, 4);
+  stage({1}, false);
+  // Room for anything of out's size.
+  const auto roomy = [&](mha_tensor t) { return t.data = bytes(2 * kHidden * sizeof(float)), t; };
+  args.x = roomy(args.x);
+  args.residual = roomy(args.x);
+  args.sinks = roomy(input(MHA_F32, {2}));
+  args.alibi_slopes = roomy(args.sinks);
+  args.token_lengths = roomy(cache.lengths);
+  args.rotation.frequencies = roomy(input(MHA_F32, {16}));
+  cache.lengths = roomy(cache.lengths);
+  cache.page_ids = roomy(cache.page_ids);
+  const auto refused = [&](mha_tensor& moved, const mha_tensor& onto, const std::string& message,
+                           int64_t offset = 0) {
+    void* const own = moved.data;
+    moved.data = static_cast<float*>(onto.data) + offset;
+    const mha_status status = mha_decode_layer_forward(ctx, &args);
+    moved.data = own;
+    return refuses(status, message);
+  };
+  for (const auto& [name, onto] : {std::pair{"cache.k", cache.k},
+                                   {"cache.v", cache.v},
+                                   {"cache.lengths", cache.lengths},
+                                   {"cache.page_ids", cache.page_ids},
+                                   {"qkv.weight", args.qkv.weight},
+                                   {"qkv.bias", args.qkv.bias},
+                                   {"output.weight", args.output.weight},
+                                   {"output.bias", args.output.bias},
+                                   {"rotation.frequencies", args.rotation.frequencies},
+                                   {"token_lengths", args.token_lengths},
+                                   {"alibi_slopes", args.alibi_slopes},
+                                   {"sinks", args.sinks}}) {
+    EXPECT_TRUE(refused(args.out, onto, std::string("out overlaps ") + name));
+  }
+  EXPECT_TRUE(refused(args.out, args.x, "out overlaps x", 1));
+  EXPECT_TRUE(refused(args.out, args.residual, "out overlaps residual", 1));
+  EXPECT_TRUE(refused(args.residual, cache.k, "cache.k overlaps residual"));
+  EXPECT_TRUE(refused(args.output.bias, cache.v, "cache.v overlaps output.bias"));
+  quantize(args.qkv);
+  EXPECT_TRUE(refused(args.out, args.qkv.quantized.levels, "out overlaps qkv.quantized.levels"));
+}
+
 }  // namespace
 }  // namespace mha_test
