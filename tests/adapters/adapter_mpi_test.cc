@@ -1,6 +1,7 @@
 // The MPI adapter, under mpirun with any number of ranks.
 #include "mha/adapters/mpi.h"
 #include "tests/support/decode_layer_ranks.h"
+#include "tests/support/failing_malloc.h"
 #include "tests/support/training_layer_case.h"
 
 namespace mha_test {
@@ -55,6 +56,22 @@ TEST_P(Mpi, AFailureCarriesMpisMessage) {
   EXPECT_TRUE(refuses(mha_collective_all_reduce(ctx, &adapter.collective, output(MHA_BF16, {8})),
                       "communicator", MHA_COLLECTIVE_ERROR));
   adapter.communicator = live;
+}
+
+// The second time round, the adapter has a smaller buffer to give up.
+TEST_P(Mpi, ASumWorksAfterOneThatFoundNoHostMemory) {
+  if (!FailingMalloc::kIsAvailable) GTEST_SKIP() << "replacing malloc needs glibc";
+  for (const int64_t count : {8, 64}) {
+    const mha_tensor ones = output_of(MHA_BF16, Array::full({count}, 1));
+    mha_status status = MHA_OK;
+    {
+      const FailingMalloc failing(0);
+      status = mha_collective_all_reduce(ctx, &adapter.collective, ones);
+    }
+    EXPECT_TRUE(refuses(status, "host memory", MHA_COLLECTIVE_ERROR));
+    ASSERT_TRUE(ok(mha_collective_all_reduce(ctx, &adapter.collective, ones)));
+    EXPECT_TRUE(near(ones, std::vector<double>(count, adapter.collective.size)));
+  }
 }
 
 }  // namespace

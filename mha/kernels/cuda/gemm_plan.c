@@ -56,6 +56,9 @@ mha_status mha_blas_open(mha_context* ctx) {
   const cublasStatus_t status =
       cache != NULL ? cublasLtCreate(&cache->handle) : CUBLAS_STATUS_ALLOC_FAILED;
   mha_cuda_leave(ctx, previous_device);
+  if (cache == NULL) {
+    return mha_context_fail(ctx, MHA_OUT_OF_MEMORY, "the host has no room for cuBLASLt's plans");
+  }
   if (status != CUBLAS_STATUS_SUCCESS) {
     free(cache);
     return mha_context_fail(
