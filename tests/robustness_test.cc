@@ -1,7 +1,10 @@
 // What every public layer owes when things go wrong.
+#include <algorithm>
 #include <cmath>
 
 #include "tests/simulator/simulator.h"
+#include "tests/support/cuda_busy_stream.h"
+#include "tests/support/cuda_graph.h"
 #include "tests/support/samples.h"
 
 namespace mha_test {
@@ -90,6 +93,68 @@ TEST_P(Robustness, WarmCallsNeitherAllocateNorDependOnTheScratch) {
     }
     EXPECT_TRUE(is_same(sample.results(), expected));
     EXPECT_EQ(allocation_count(), allocations);
+    clear();
+  }
+}
+
+// Makes a sample's calls on copies of its inputs, which hold NaN but from just before the calls to
+// just after them, in the order of the context's stream.
+class FleetingInputs {
+ public:
+  explicit FleetingInputs(Sample* sample) : sample_(*sample) {
+    for (mha_tensor* field : sample->tensors) {
+      const auto is_it = [&](const mha_tensor& t) { return t.data == field->data; };
+      if ((field->dtype != MHA_F32 && field->dtype != MHA_BF16) ||
+          std::any_of(sample->outputs.begin(), sample->outputs.end(), is_it)) {
+        continue;
+      }
+      const mha_tensor original = *field;
+      field->data = sample->t.bytes(mha_tensor_bytes(original));
+      inputs_.push_back({original, field->data});
+    }
+  }
+
+  mha_status run() const {
+    mha_context* ctx = sample_.t.ctx;
+    for (const auto& [original, copy] : inputs_) {
+      MHA_TRY(mha_context_copy(ctx, copy, original.data, mha_tensor_bytes(original)));
+    }
+    for (const auto& call : sample_.calls) MHA_TRY(call());
+    for (const auto& [original, copy] : inputs_) {
+      MHA_TRY(mha_context_fill(ctx, copy, 0xFF, mha_tensor_bytes(original)));
+    }
+    return MHA_OK;
+  }
+
+ private:
+  Sample& sample_;
+  std::vector<std::pair<mha_tensor, void*>> inputs_;
+};
+
+TEST_P(Robustness, EveryLaunchWaitsForLateInputsOnTheContextsStream) {
+  if (on_cpu()) GTEST_SKIP() << "the CPU has no streams";
+  for (const std::string& name : Sample::names()) {
+    SCOPED_TRACE(name);
+    Sample sample(this, name);
+    const auto results_of = [&](const std::function<mha_status()>& run) {
+      for (const mha_tensor& t : sample.outputs) write(t, Array::full({mha_tensor_count(t)}, 1));
+      dirty_scratch();
+      EXPECT_TRUE(ok(run()));
+      return sample.results();
+    };
+    const Array expected = results_of([&] { return sample.run(); });
+    const FleetingInputs late(&sample);
+    const auto behind_a_delay = [&] {
+      BusyStream stream(ctx);
+      MHA_TRY(stream.delay());
+      return late.run();
+    };
+    EXPECT_TRUE(is_same(results_of(behind_a_delay), expected));
+    {
+      Graph graph(ctx);
+      ASSERT_EQ(graph.capture([&] { return late.run(); }), MHA_OK) << mha_context_error(ctx);
+      EXPECT_TRUE(is_same(results_of([&] { return graph.replay(); }), expected));
+    }
     clear();
   }
 }

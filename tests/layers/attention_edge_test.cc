@@ -7,6 +7,7 @@
 
 #include "mha/layers/attention_merge.h"
 #include "tests/support/attention_fixture.h"
+#include "tests/support/cuda_busy_stream.h"
 #include "tests/support/cuda_graph.h"
 
 namespace mha_test {
@@ -504,6 +505,24 @@ TEST_P(AttentionEdge, AGraphHoldsEveryLaunchAndDrawsFreshMasks) {
     write(c.args.out, Array::full({mha_tensor_count(c.args.out)}, kNaN));
     ASSERT_TRUE(ok(graph.replay()));
     EXPECT_TRUE(is_same(c.results(), eager[i])) << i;
+  }
+}
+
+TEST_P(AttentionEdge, WaitsForAQueryThatArrivesLateOnItsStream) {
+  if (on_cpu()) GTEST_SKIP() << "the CPU has no streams";
+  for (const char* features : {"", " lengths key_mask=holes bias=qk sinks"}) {
+    AttentionCase c(this, sized(std::string("queries=40 keys=100") + features), family);
+    ASSERT_TRUE(ok(step(c.args, c.grads)));
+    const Array expected = c.results();
+    const mha_tensor q = c.args.q;
+    c.args.q = output_like(q);
+    c.args.out = output_like(c.args.out);
+    dirty_scratch();
+    BusyStream stream(ctx);
+    ASSERT_EQ(stream.delay(), MHA_OK);
+    ASSERT_EQ(mha_context_copy(ctx, c.args.q.data, q.data, mha_tensor_bytes(q)), MHA_OK);
+    ASSERT_TRUE(ok(step(c.args, c.grads)));
+    EXPECT_TRUE(is_same(c.results(), expected)) << features;
   }
 }
 
