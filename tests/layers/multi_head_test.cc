@@ -1,5 +1,6 @@
 #include "mha/layers/multi_head.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "mha/layers/attention_weights.h"
@@ -188,10 +189,27 @@ class MultiHead : public RowTest {
           accurate(args.attention_weights, exact.attention_weights, naive.attention_weights));
     }
     dirty_scratch();
-    check_backward(exact, naive);
+    // The scores then have a gradient of exactly 0, as a difference of terms that are about 1.
+    check_backward(exact, naive, no_query_sees_two_keys(mask) ? 1 : 0);
   }
 
-  void check_backward(const MultiHeadResults& exact, const MultiHeadResults& naive) {
+  void check_numbered_case(int64_t i) {
+    SCOPED_TRACE("case " + std::to_string(i));
+    random = Random(i);
+    const int64_t size = i % 4 == 0 ? 64 : i % 4 == 1 ? 11 : 16;
+    check_random_case(kFloatTypes[i % 3], size, {2, random.integer(9, 24), random.integer(9, 24)});
+    clear();
+  }
+
+  static bool no_query_sees_two_keys(const Array& mask) {
+    const int64_t keys = mask.shape[3];
+    for (auto row = mask.values.begin(); row != mask.values.end(); row += keys) {
+      if (keys - std::count(row, row + keys, -kInfinity) > 1) return false;
+    }
+    return true;
+  }
+
+  void check_backward(const MultiHeadResults& exact, const MultiHeadResults& naive, double terms) {
     const mha_dtype dtype = args.q.dtype;
     grads.accumulate = random.chance(0.2);
     grads.accumulate_parameters = random.chance(0.2);
@@ -214,11 +232,11 @@ class MultiHead : public RowTest {
     grads.bias_k = d_bias_k.tensor;
     grads.bias_v = d_bias_v.tensor;
     ASSERT_TRUE(ok(mha_multi_head_backward(ctx, &args, &grads)));
-    EXPECT_TRUE(gained(d_q, exact.d_q, naive.d_q, 1));
-    EXPECT_TRUE(gained(d_k, exact.d_k, naive.d_k, 1));
+    EXPECT_TRUE(gained(d_q, exact.d_q, naive.d_q, terms));
+    EXPECT_TRUE(gained(d_k, exact.d_k, naive.d_k, terms));
     EXPECT_TRUE(gained(d_v, exact.d_v, naive.d_v));
-    EXPECT_TRUE(gained(d_weights, exact.d_weights, naive.d_weights, 1));
-    EXPECT_TRUE(gained(d_bias_k, exact.d_bias_k, naive.d_bias_k, 1));
+    EXPECT_TRUE(gained(d_weights, exact.d_weights, naive.d_weights, terms));
+    EXPECT_TRUE(gained(d_bias_k, exact.d_bias_k, naive.d_bias_k, terms));
     EXPECT_TRUE(gained(d_bias_v, exact.d_bias_v, naive.d_bias_v));
   }
 
@@ -231,13 +249,27 @@ MHA_ON_EVERY_BACKEND(MultiHead);
 
 TEST_P(MultiHead, RandomMixesMatchOracle) {
   const int64_t cases = environment_integer("MHA_ROUNDS", 1) * (on_simulator() ? 18 : 90);
-  for (int64_t i = 0; i < cases && !HasFailure(); ++i) {
-    SCOPED_TRACE("case " + std::to_string(i));
-    random = Random(i);
-    const int64_t size = i % 4 == 0 ? 64 : i % 4 == 1 ? 11 : 16;
-    check_random_case(kFloatTypes[i % 3], size, {2, random.integer(9, 24), random.integer(9, 24)});
-    clear();
-  }
+  const int64_t first = environment_integer("MHA_FIRST_CASE", 0);
+  for (int64_t i = first; i < first + cases && !HasFailure(); ++i) check_numbered_case(i);
+}
+
+// In these, the rounding of a 16-bit z would take the gradient of bias_k or of k past its bound.
+TEST_P(MultiHead, AnAddedKeyMayHaveMostOfTheWeight) {
+  for (const int64_t i : {1394, 1585, 3026, 3283, 3344, 3787, 4256, 5209}) check_numbered_case(i);
+}
+
+TEST_P(MultiHead, AHugeMaskLeavesAllWeightToTheAddedKeys) {
+  set_up_everything();
+  args.attention_weights = output(MHA_F32, {2, 2, 4, 5});
+  const auto results_with = [&](double mask) {
+    args.mask = input_of(MHA_F32, Array::full({4, 3}, mask));
+    EXPECT_TRUE(ok(mha_multi_head_forward(ctx, &args)));
+    EXPECT_TRUE(ok(mha_multi_head_backward(ctx, &args, &grads)));
+    return read_all({args.out, args.attention_weights, grads.q, grads.k, grads.v, grads.weights,
+                     grads.bias_k, grads.bias_v});
+  };
+  const Array expected = results_with(-kInfinity);
+  EXPECT_TRUE(is_same(results_with(-1e9), expected));
 }
 
 TEST_P(MultiHead, EmptyInputsMatchOracle) {
