@@ -155,6 +155,18 @@ TEST_P(CachedAttention, PrefillsInPlace) {
               true);
 }
 
+// With so few keys, rounding them to 16 bits once dequantised would show in lse.
+TEST_P(CachedAttention, PrefillInPlaceKeepsLevelsExact) {
+  if (!has(MHA_ATTENTION_PORTABLE)) GTEST_SKIP() << "the GPU has no tensor cores";
+  AttentionCase c(this,
+                  "seed=3275 dtype=f16 queries=11 keys=2 dim=16 batch=1 kv_heads=1 heads=3 "
+                  "layout=time_major key_mask=left mask=bh1k softcap=30 sinks bias=b1q1 bias_f32 "
+                  "bias_hides=inf cache=contiguous cache_dtype=u8 cache_scales=token",
+                  on_cpu() ? MHA_ATTENTION_CPU : MHA_ATTENTION_PORTABLE);
+  EXPECT_TRUE(c.check());
+  EXPECT_TRUE(is_near(read(c.args.lse), attention_oracle(c.inputs).lse, 1e-5));
+}
+
 TEST_P(CachedAttention, GathersLongPrefills) {
   if (!has(MHA_ATTENTION_PORTABLE)) GTEST_SKIP() << "the GPU has no tensor cores";
   for (const mha_attention_family family : {MHA_ATTENTION_HOPPER, MHA_ATTENTION_PORTABLE}) {

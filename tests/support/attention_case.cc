@@ -454,10 +454,6 @@ testing::AssertionResult AttentionCase::check(bool with_backward) {
   // In a small case the naive computation's other errors may cancel it by luck. So there are two
   // yardsticks, made when first needed: rounding everything, and exact arithmetic on that out.
   in.stored_out = t_.read(args.out);
-  if (args.cache != nullptr) {  // Dequantised keys and values are intermediates too.
-    in.k = Rounding(dtype_)(in.k);
-    in.v = Rounding(dtype_)(in.v);
-  }
   R yardsticks[2];
   const auto yardstick = [&](int i) -> const R& {
     if (!yardsticks[i].out.present()) {

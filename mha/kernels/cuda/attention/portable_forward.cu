@@ -3,6 +3,10 @@
 // A block owns a tile of queries, and each warp some of its rows. It walks the keys that they can
 // see, a step at a time, keeping the output and a running softmax in registers. There is one buffer
 // for keys and one for values: each is refilled while the other is being multiplied.
+//
+// Keys of 8 bits stay levels, which 16 bits hold exactly. Rounding them once dequantised would cost
+// more than the rest of a score does:
+//   q . k = k_scale * (q . levels) + k_zero_point * sum(q)
 #include "mha/kernels/attention_keys.h"
 #include "mha/kernels/cuda/attention/portable_blocks.cuh"
 #include "mha/kernels/cuda/attention/portable_instances.h"
@@ -77,6 +81,7 @@ class ForwardBlock {
     copy_async_commit();
     copy_async_wait<1>();
     __syncthreads();
+    if (has_levels()) sum_queries();
     if constexpr (kHoldsQueries) {
 #pragma unroll
       for (int step = 0; step < kDim / 16; ++step) load_operands(q_[step], own_q_tile(), step);
@@ -89,6 +94,7 @@ class ForwardBlock {
       copy_async_commit();
       StepScores scores;
       multiply_keys(scores);
+      if (has_levels()) apply_key_scales(scores);
 
       await_tile();
       if (first_key + kKeys < keys_.end) fetch<false>(first_key + kKeys);
@@ -120,6 +126,21 @@ class ForwardBlock {
   }
   __device__ __forceinline__ SharedTile<kKeys> kv_tile(bool is_value) const {
     return {shared_memory() + MHA_TILE_BYTES(kQueries + (is_value ? kKeys : 0), kDim)};
+  }
+
+  // Follows the tiles, and only with a cache of 8 bits. `keys` changes with the tile of keys.
+  struct LevelTerms {
+    mha_quantizer keys[kKeys];
+    float query_sums[kQueries];
+  };
+  static_assert(sizeof(LevelTerms) == MHA_LEVEL_TERM_BYTES(kQueries, kKeys));
+
+  __device__ __forceinline__ bool has_levels() const {
+    return kGeneral && mha_cache_is_quantized(p_.cache.dtype);
+  }
+  __device__ __forceinline__ LevelTerms& level_terms() const {
+    return *reinterpret_cast<LevelTerms*>(shared_memory() +
+                                          MHA_TILE_BYTES(kQueries + 2 * kKeys, kDim));
   }
 
   // Past this, the tile asked for last has arrived, and no warp still reads the other one.
@@ -169,6 +190,12 @@ class ForwardBlock {
         const int row = warp() * kCount + lane_index() % kCount;
         mha_kv_row own = {};
         if (wanted(row)) own = mha_kv_row_of(&p_, &s_, kIsValue, first_key + row, kv_head_);
+        if (!kIsValue && has_levels()) {
+          if (lane_index() < kCount) {
+            level_terms().keys[row] = own.data != nullptr ? own.quantizer : mha_quantizer{};
+          }
+          own.quantizer = {1.0F, 0.0F};
+        }
         copy_cached_rows<T, kDim, kCount>(kv_tile(kIsValue).from(warp() * kCount), own,
                                           p_.cache.dtype, dim);
         return;
@@ -187,6 +214,32 @@ class ForwardBlock {
       if constexpr (!kHoldsQueries) load_operands(q, own_q_tile(), step);
       multiply_transposed<T>(scores, q, kv_tile(false), step);
     }
+  }
+
+  // Two threads to a query.
+  __device__ __forceinline__ void sum_queries() const {
+    if constexpr (kGeneral) {
+      static_assert(kThreads == 2 * kQueries);
+      const int row = static_cast<int>(threadIdx.x / 2);
+      float sum = 0.0F;
+#pragma unroll 1
+      for (int chunk = static_cast<int>(threadIdx.x % 2); chunk < kDim / 8; chunk += 2) {
+        const uint4 pairs = *reinterpret_cast<const uint4*>(q_tile().chunk(row, chunk));
+        const auto add = [&](uint32_t pair) { sum += unpack<T>(pair).x + unpack<T>(pair).y; };
+        add(pairs.x), add(pairs.y), add(pairs.z), add(pairs.w);
+      }
+      sum = warp_sum<2>(sum);
+      if (threadIdx.x % 2 == 0) level_terms().query_sums[row] = sum;
+    }
+  }
+
+  __device__ __forceinline__ void apply_key_scales(StepScores& scores) const {
+    const LevelTerms& terms = level_terms();
+    scores.each([&](float& score, int i, int j) {
+      const mha_quantizer key = terms.keys[StepScores::key(j)];
+      const float sum = terms.query_sums[warp() * kWarpQueries + StepScores::query(i)];
+      score = score * key.scale + sum * key.zero_point;
+    });
   }
 
   __device__ __forceinline__ void multiply_values(const StepScores& weights) {

@@ -72,6 +72,9 @@ static int32_t pairs_in_cache(const mha_gpu* gpu, int64_t pair_bytes, int32_t pa
 mha_portable_plan mha_plan_portable_forward(const mha_attention_problem* p, const mha_gpu* gpu) {
   mha_portable_plan plan = choose_instance(p, kForwardInstances);
   plan.shared_bytes = MHA_TILE_BYTES(plan.tile_queries + 2 * plan.tile_keys, plan.dim);
+  if (mha_cache_is_quantized(p->cache.dtype)) {
+    plan.shared_bytes += MHA_LEVEL_TERM_BYTES(plan.tile_queries, plan.tile_keys);
+  }
   plan.tiles = (int32_t)mha_ceil_div(p->queries.max_length, plan.tile_queries);
   plan.pairs = p->batch * p->heads;
   const int64_t key_bytes = (int64_t)p->keys.max_length * (p->dim + p->value_dim) * 2;

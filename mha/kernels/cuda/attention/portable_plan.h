@@ -57,6 +57,8 @@ typedef struct {
 
 // Bytes of a SharedTile of 16-bit elements.
 #define MHA_TILE_BYTES(rows, dim) (((dim) + 63) / 64 * 128 * (rows))
+// What forward adds for a cache of 8 bits: a float for each query, and two for each key.
+#define MHA_LEVEL_TERM_BYTES(queries, keys) (4 * (queries) + 8 * (keys))
 enum { MHA_BACKWARD_PAIRS = 4 };  // of warps in a block
 
 // Why mma.sync kernels cannot read the problem's q, keys and values, or NULL. `architecture` is
