@@ -46,7 +46,7 @@ def _context(device: str) -> int:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class HostTime(Case):
     language: str
-    new_shapes: bool = False  # no two calls have the same shape
+    new_shapes: bool = False  # no two calls have the same shape; the peer repeats one
     calls: int = 100
 
     @property
@@ -57,7 +57,9 @@ class HostTime(Case):
         return dataclasses.replace(self, calls=2)
 
     def prepare(self) -> Trial:
-        contenders: Contenders = {US: self._from_c}
+        contenders: Contenders = {US: lambda: self._from_c(self.new_shapes)}
+        if self.new_shapes:
+            contenders["one shape"] = lambda: self._from_c(False)
         if self.language == "Python":
             contenders = {
                 name: functools.partial(self._from_python, space.scaled_dot_product_attention)
@@ -75,12 +77,12 @@ class HostTime(Case):
         drain = torch.cuda.synchronize if self.device == "cuda" else None
         return timing.on_host(calls, repeats, between=drain, count=self.calls)
 
-    def _from_c(self) -> Passes:
+    def _from_c(self, new_shapes: bool) -> Passes:
         ctx, memory = _context(self.device), self.random(9, _ROW_BYTES // self.dtype.itemsize)
-        lengths = itertools.cycle(range(_LENGTH, 8 * _LENGTH) if self.new_shapes else [_LENGTH])
+        lengths = itertools.cycle(range(_LENGTH, 8 * _LENGTH) if new_shapes else [_LENGTH])
 
         def run(backward: bool) -> Sequence[Tensor]:
-            shapes = (self.calls, _LENGTH, self.new_shapes, next(lengths))
+            shapes = (self.calls, _LENGTH, new_shapes, next(lengths))
             capi.check(ctx, _c_calls()(ctx, memory.data_ptr(), _ROW_BYTES, *shapes, backward))
             return []
 

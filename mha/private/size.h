@@ -15,11 +15,12 @@
 static inline bool mha_is_size(int64_t n) { return n >= 0 && n < MHA_TOO_LARGE; }
 
 static inline int64_t mha_size_add(int64_t a, int64_t b) {
-  return mha_is_size(a) && mha_is_size(b) && mha_is_size(a + b) ? a + b : MHA_TOO_LARGE;
+  return mha_is_size(a | b) && mha_is_size(a + b) ? a + b : MHA_TOO_LARGE;
 }
 
 static inline int64_t mha_size_mul(int64_t a, int64_t b) {
-  if (!mha_is_size(a) || !mha_is_size(b)) return MHA_TOO_LARGE;
+  if ((uint64_t)(a | b) < 1 << 28) return a * b;  // Every call checks dozens of such products.
+  if (!mha_is_size(a | b)) return MHA_TOO_LARGE;
   // The rounded product is close enough to show that the exact one fits 63 bits.
   if ((double)a * (double)b > 2.0 * (double)MHA_TOO_LARGE) return MHA_TOO_LARGE;
   return mha_is_size(a * b) ? a * b : MHA_TOO_LARGE;
