@@ -150,12 +150,6 @@ MHA_INLINE float* mha_scale_at(const mha_scale_view* view, mha_cache_slot slot, 
   return view->data + slot.page * view->page + slot.row * view->token + head * view->head;
 }
 
-// Whether scale and zero point depend on the head at most, so that a kernel can hoist them.
-MHA_INLINE bool mha_cache_scales_are_per_head(const mha_cache_side* side) {
-  return (side->scale.page | side->scale.token | side->zero_point.page | side->zero_point.token) ==
-         0;
-}
-
 MHA_INLINE mha_quantizer mha_cache_quantizer(const mha_cache_side* side, mha_cache_slot slot,
                                              int32_t head) {
   mha_quantizer quantizer = {1.0F, 0.0F};

@@ -66,18 +66,19 @@ __device__ __forceinline__ float2 unpack(uint32_t pair) {
   }
 }
 
-// Over each aligned group of kLanes lanes; all of them get the result. The whole warp takes part.
-template <int kLanes = 32>
+// Over every kSpacing-th lane of each aligned group of kLanes; all of them get the result. The
+// whole warp takes part.
+template <int kLanes = 32, int kSpacing = 1>
 __device__ __forceinline__ float warp_sum(float x) {
 #pragma unroll
-  for (int step = kLanes / 2; step > 0; step /= 2) x += __shfl_xor_sync(kAllLanes, x, step);
+  for (int step = kLanes / 2; step >= kSpacing; step /= 2) x += __shfl_xor_sync(kAllLanes, x, step);
   return x;
 }
 
-template <int kLanes = 32>
+template <int kLanes = 32, int kSpacing = 1>
 __device__ __forceinline__ float warp_max(float x) {
 #pragma unroll
-  for (int step = kLanes / 2; step > 0; step /= 2)
+  for (int step = kLanes / 2; step >= kSpacing; step /= 2)
     x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, step));
   return x;
 }

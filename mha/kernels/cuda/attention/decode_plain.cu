@@ -4,7 +4,7 @@
 // load and multiply, and hold one of the 32 scores each for the softmax. The queries and the output
 // so far are in the warp's shared memory.
 #include "mha/kernels/attention_keys.h"
-#include "mha/kernels/cuda/attention/decode_split.cuh"
+#include "mha/kernels/cuda/attention/decode_merge.cuh"
 
 namespace mha::portable {
 namespace {
@@ -124,7 +124,7 @@ template <typename Element>
 __global__ void __launch_bounds__(MHA_DECODE_PLAIN_WARPS * 32)
     decode_plain(const __grid_constant__ mha_decode_params params) {
   const mha_attention_problem& p = params.problem;
-  const DecodeWork work = find_decode_work<kKeys>(params);
+  const DecodeWork work = find_decode_work<kKeys>(params, p);
   if (work.rows <= 0) return;
   const mha_sequence& s = work.sequence;
 
@@ -139,7 +139,7 @@ __global__ void __launch_bounds__(MHA_DECODE_PLAIN_WARPS * 32)
   const mha_score_row row = score_row(p, s, work.head(i), work.query(i));
   float max = -INFINITY;
   float sum = 0.0F;
-  for (int first_key = work.first_key; first_key < work.keys.end; first_key += kKeys) {
+  for (int first_key = work.first_key; first_key < work.keys.end; first_key += work.stride) {
     const int key = first_key + lane_index() % kKeys;
     const auto step_rows = [&](bool is_value) {
       mha_kv_row own = {nullptr, {0.0F, 0.0F}};
@@ -165,7 +165,7 @@ __global__ void __launch_bounds__(MHA_DECODE_PLAIN_WARPS * 32)
     out[(i + 1) * part_floats - 4] = max;
     out[(i + 1) * part_floats - 3] = sum;
   }
-  finish_decode<void>(params, work);
+  finish_decode<void>(params, p, work);
 }
 
 }  // namespace

@@ -18,13 +18,20 @@ typedef struct {
 static const decode_instance kInstances[] = {MHA_DECODE_INSTANCES(ROW)};
 #undef ROW
 
+// All that a plain instance has code for; see with_usual_layout.
+static bool has_usual_layout(const mha_attention_problem* p) {
+  return p->queries.offsets == NULL && p->queries.lengths == NULL && p->keys.offsets == NULL &&
+         p->cache.page_offsets == NULL && p->cache.k.pointers == NULL && p->cache.page_shift >= 0;
+}
+
 // NULL for the plain kernel.
 static const decode_instance* find_instance(const mha_attention_problem* p,
-                                            const mha_decode_plan* plan, int32_t architecture) {
+                                            const mha_decode_plan* plan, int64_t rows,
+                                            int32_t architecture) {
   if (mha_mma_refusal(p, architecture) != NULL) return NULL;
   const int32_t element_bytes = mha_cache_is_quantized(p->cache.dtype) ? 1 : 2;
-  const bool general =
-      plan->general_scores || plan->scales_vary || plan->run_keys == 1 || p->batch_invariant;
+  const bool general = plan->general_scores || plan->run_keys == 1 || p->batch_invariant ||
+                       !has_usual_layout(p) || rows > MHA_DECODE_MMA_ROWS(false);
   const decode_instance* instance = kInstances;
   while (instance->element_bytes != element_bytes || (general && !instance->general) ||
          instance->dim < mha_max32(p->dim, p->value_dim)) {
@@ -39,7 +46,7 @@ static int32_t warp_bytes(const mha_attention_problem* p, const mha_decode_plan*
                           const decode_instance* instance) {
   const int32_t result = plan->tile_rows * plan->part_floats * 4;
   if (instance == NULL) return result + plan->tile_rows * p->dim * 4;
-  const int32_t quantizers = instance->general && instance->element_bytes == 1 ? 16 : 0;
+  const int32_t quantizers = instance->element_bytes == 1 ? 16 : 0;
   const int32_t key_bytes =
       2 * MHA_DECODE_ROW_BYTES(instance->dim, instance->element_bytes) + quantizers;
   return (int32_t)mha_round_up(mha_max32(MHA_DECODE_STAGES * instance->keys * key_bytes, result),
@@ -58,8 +65,8 @@ static int64_t most_keys(const mha_attention_problem* p) {
 // A sequence's parts, and so its bits, then depend on its own length alone.
 static void choose_invariant_splits(const mha_attention_problem* p, mha_decode_plan* plan) {
   plan->warps = 4;
-  plan->min_keys = 512;
-  plan->splits = (int32_t)mha_min(mha_ceil_div(most_keys(p), plan->min_keys), 32);
+  plan->min_keys_log2 = 9;
+  plan->splits = (int32_t)mha_min(mha_ceil_div(most_keys(p), 1 << plan->min_keys_log2), 32);
   plan->extra = 1;
 }
 
@@ -72,14 +79,13 @@ static void choose_splits(const mha_attention_problem* p, const mha_gpu* gpu,
   const int64_t blocks = (int64_t)gpu->sm_count * (plan->mma_dim != 0 ? 1 : 2);
   // NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): warp_bytes is positive.
   const int32_t fitting = gpu->shared_bytes / plan->warp_bytes;
-  const int32_t room =
-      mha_min32(fitting, plan->mma_dim != 0 ? MHA_DECODE_MMA_WARPS(plan->mma_dim, plan->general)
-                                            : MHA_DECODE_PLAIN_WARPS);
+  const int32_t room = mha_min32(
+      fitting, plan->mma_dim != 0 ? MHA_DECODE_MMA_WARPS(plan->general) : MHA_DECODE_PLAIN_WARPS);
   const int64_t resident = mha_ceil_div(plan->items, gpu->sm_count);
   plan->warps = (int32_t)mha_min(resident <= room ? room / resident : 4, 8);
   plan->warps = (int32_t)mha_min(plan->warps, mha_ceil_div(keys, 32));
-  plan->min_keys = 128;
-  const int64_t useful = mha_min(mha_ceil_div(keys, plan->min_keys), kMaxSplits);
+  plan->min_keys_log2 = 7;
+  const int64_t useful = mha_min(mha_ceil_div(keys, 1 << plan->min_keys_log2), kMaxSplits);
   plan->splits = (int32_t)mha_max(mha_min(blocks / plan->items, useful), 1);
 
   // The lengths are on the device, and one long sequence among short ones must not be left to a few
@@ -90,16 +96,21 @@ static void choose_splits(const mha_attention_problem* p, const mha_gpu* gpu,
 }
 
 // In a short call, a quick merge is worth more than half the SMs. Clusters that need more than half
-// may not all find room at once, depending on how the SMs are grouped.
+// find room at once, however the SMs are grouped, only if two blocks can share an SM; and that pays
+// only where a block has as little to compute as with 16-bit keys on the tensor cores.
 static void consider_clusters(const mha_attention_problem* p, const mha_gpu* gpu,
                               mha_decode_plan* plan) {
   const bool is_short = most_keys(p) <= 1024 * kCluster && plan->extra == 1;
-  const bool fits =
-      plan->warps * plan->warp_bytes + kCluster * split_bytes(plan) <= gpu->shared_bytes;
-  const bool is_half = 2 * plan->items * kCluster <= gpu->sm_count && plan->splits >= kCluster &&
-                       plan->splits <= 2 * kCluster;
-  plan->clustered = is_short && fits && is_half;
-  if (plan->clustered) plan->splits = kCluster;
+  if (!is_short || plan->splits == 1 || plan->splits > 2 * kCluster) return;
+  const int32_t size = mha_min32(plan->splits, kCluster);
+  const bool is_crowded = 2 * plan->items * size > gpu->sm_count;
+  if (is_crowded && (plan->mma_dim == 0 || mha_cache_is_quantized(p->cache.dtype))) return;
+  const int32_t warps = is_crowded ? mha_min32(plan->warps, plan->general ? 4 : 5) : plan->warps;
+  const int32_t room = is_crowded ? gpu->shared_bytes / 2 - 1024 : gpu->shared_bytes;
+  if (warps * plan->warp_bytes + size * split_bytes(plan) > room) return;
+  plan->clustered = true;
+  plan->splits = size;
+  plan->warps = warps;
 }
 
 // Of scratch.
@@ -116,26 +127,33 @@ static void describe_keys(const mha_attention_problem* p, mha_decode_plan* plan)
   plan->run_keys = has_runs && p->key_mask.data == NULL ? MHA_DECODE_RUN : 1;
   plan->k_token_bytes = cached ? cache->k.token * cache->k.element_bytes : p->k.token * 2;
   plan->v_token_bytes = cached ? cache->v.token * cache->v.element_bytes : p->v.token * 2;
-  plan->scales_vary =
-      !mha_cache_scales_are_per_head(&cache->k) || !mha_cache_scales_are_per_head(&cache->v);
   plan->general_scores = mha_has_general_scores(p) || p->key_mask.data != NULL || !(p->scale > 0);
+}
+
+static void prepare_divisions(const mha_attention_problem* p, mha_decode_plan* plan) {
+  plan->by_row_tiles = mha_divider_of(plan->row_tiles);
+  plan->by_kv_heads = mha_divider_of(p->kv_heads);
+  plan->by_group = mha_divider_of(plan->group);
+  plan->by_splits = mha_divider_of(plan->splits);
+  plan->by_quads = mha_divider_of(plan->quads);
 }
 
 mha_decode_plan mha_plan_decode(const mha_attention_problem* p, const mha_gpu* gpu,
                                 int32_t architecture) {
   mha_decode_plan plan = {.group = p->heads / p->kv_heads};
   describe_keys(p, &plan);
-  const decode_instance* instance = find_instance(p, &plan, architecture);
+  const int64_t rows = mha_min(p->queries.max_length, MHA_DECODE_MAX_QUERIES) * plan.group;
+  const decode_instance* instance = find_instance(p, &plan, rows, architecture);
   if (instance != NULL) {
     plan.mma_dim = instance->dim;
     plan.general = instance->general;
   }
-  const int64_t rows = mha_min(p->queries.max_length, MHA_DECODE_MAX_QUERIES) * plan.group;
-  plan.tile_rows =
-      (int32_t)(instance != NULL ? mha_min(rows, MHA_DECODE_MMA_ROWS) : MHA_DECODE_PLAIN_ROWS);
+  plan.tile_rows = (int32_t)(instance != NULL ? mha_min(rows, MHA_DECODE_MMA_ROWS(plan.general))
+                                              : MHA_DECODE_PLAIN_ROWS);
   plan.row_tiles = (int32_t)mha_ceil_div(rows, plan.tile_rows);
   plan.items = (int64_t)p->batch * p->kv_heads * plan.row_tiles;
-  plan.part_floats = (int32_t)mha_round_up(p->value_dim, 4) + 4;
+  plan.quads = (int32_t)mha_ceil_div(p->value_dim, 4);
+  plan.part_floats = (instance != NULL ? instance->dim : 4 * plan.quads) + 4;
   plan.warp_bytes = warp_bytes(p, &plan, instance);
   if (p->batch_invariant) {
     choose_invariant_splits(p, &plan);
@@ -151,6 +169,7 @@ mha_decode_plan mha_plan_decode(const mha_attention_problem* p, const mha_gpu* g
   const int64_t limit =
       part_bytes == 0 ? kMaxGridRows : mha_min(kMaxPartBytes / part_bytes, MHA_COUNTERS);
   plan.items_per_launch = mha_min(plan.items, limit);
+  prepare_divisions(p, &plan);
   return plan;
 }
 
@@ -173,7 +192,10 @@ const char* mha_attention_decode_refusal(mha_context* ctx, const mha_attention_p
 mha_status mha_attention_decode_forward(mha_context* ctx, const mha_attention_problem* problem) {
   mha_decode_params params;
   params.problem = *problem;
-  params.plan = mha_plan_decode(problem, &ctx->gpu, mha_cuda_built_architecture(ctx));
+  // One page for each sequence is as easily found as one of 2^30 tokens.
+  mha_cache_view* cache = &params.problem.cache;
+  if (cache->page_size >= cache->capacity) cache->page_shift = 30;
+  params.plan = mha_plan_decode(&params.problem, &ctx->gpu, mha_cuda_built_architecture(ctx));
   params.arrivals = ctx->counters;
   const mha_decode_plan* plan = &params.plan;
   void* parts = NULL;

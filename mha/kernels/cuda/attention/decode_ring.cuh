@@ -22,7 +22,7 @@ class DecodeRing {
 
   struct Stage {
     SharedTile<kKeys> k, v;
-    Quantizers* quantizers;  // one for each key, if they differ
+    Quantizers* quantizers;  // of 8 bits: one for each key
   };
 
   __device__ __forceinline__ DecodeRing(const mha_attention_problem& problem,
@@ -30,8 +30,7 @@ class DecodeRing {
       : p_(problem), plan_(plan), work_(work) {}
 
   __device__ __forceinline__ Stage stage(int step) const {
-    constexpr int kStageBytes =
-        kKeys * (2 * kRowBytes + (kGeneral && kQuantized ? sizeof(Quantizers) : 0));
+    constexpr int kStageBytes = kKeys * (2 * kRowBytes + (kQuantized ? sizeof(Quantizers) : 0));
     unsigned char* base =
         work_.memory() + static_cast<unsigned>(step) % MHA_DECODE_STAGES * kStageBytes;
     return {{base},
@@ -41,17 +40,20 @@ class DecodeRing {
 
   // Starts to fill a step's stage, as one group of copies. Steps must come in order.
   __device__ __forceinline__ void fetch(int step) {
-    const int first_key = work_.first_key + step * kKeys;
+    const int first_key = work_.first_key + step * work_.stride;
     if (first_key < work_.keys.end) {
-      const int lane = (run_keys() == 1 ? step * kKeys : step * (kKeys / MHA_DECODE_RUN)) & 31;
-      if (lane == 0) look_up(first_key + lane_index() * run_keys());
+      const int runs = run_keys() == 1 ? kKeys : kKeys / MHA_DECODE_RUN;  // of a step
+      const int lane = step * runs & 31;
+      if (lane == 0) {
+        const int ahead = lane_index() * run_keys();
+        look_up(first_key + ahead / kKeys * work_.stride + ahead % kKeys);
+      }
       if (kGeneral && run_keys() == 1) {
         copy_step<1>(stage(step), first_key, lane);
       } else {
         copy_step<MHA_DECODE_RUN>(stage(step), first_key, lane);
       }
-      if (kGeneral && kQuantized && plan_.scales_vary)
-        copy_quantizers(stage(step), first_key, lane);
+      if (kQuantized) copy_quantizers(stage(step), first_key, lane);
     }
     copy_async_commit();
   }

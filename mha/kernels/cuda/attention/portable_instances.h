@@ -30,8 +30,8 @@
   X(256, false,   16,                     16,               16) \
   X(256, true,    16,                     16,               16)
 
-// A general instance adds general scores, key masks, scales that vary by token and pages that are
-// no multiple of 16. A plain one is a third of the size, and code comes from memory too.
+// A general instance adds general scores, key masks, unusual layouts of the cache and the queries,
+// and 8 more rows. A plain one is a third of the size, and code comes from memory too.
 //  dim  general  bytes per cached element  keys per step
 #define MHA_DECODE_INSTANCES(X) \
   X( 64, false,   2,                        32) \

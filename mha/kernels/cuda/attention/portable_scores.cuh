@@ -27,6 +27,14 @@ struct Scores : Accumulator<kM, kN> {
     return kTransposed ? Base::row(j) : Base::column(j);
   }
 
+  // Over the lanes that share a query.
+  static __device__ __forceinline__ float max_over_keys(float x) {
+    return kTransposed ? warp_max<32, 4>(x) : warp_max<4>(x);
+  }
+  static __device__ __forceinline__ float sum_over_keys(float x) {
+    return kTransposed ? warp_sum<32, 4>(x) : warp_sum<4>(x);
+  }
+
   // Calls visit(score, i, j) for each score that the thread holds.
   template <typename Visit>
   __device__ __forceinline__ void each(Visit visit) {
@@ -153,7 +161,7 @@ __device__ __forceinline__ void apply_general_scores(S& scores, const mha_attent
   }
 }
 
-// The running softmax of the kRows queries that a thread holds a quarter of. Weights are
+// The running softmax of the kRows queries that a thread holds a share of. Weights are
 // 2^((score - max) * to_log2), where `max` may lag a little behind the true maximum, as in
 // FlashAttention-4. Most steps then leave it, and all that has been gathered, as they are.
 template <int kRows>
@@ -183,7 +191,7 @@ struct OnlineSoftmax {
       float shrink[kRows];
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
-        top[i] = warp_max<4>(top[i]);
+        top[i] = S::max_over_keys(top[i]);
         shrink[i] = fast_exp2((max[i] - finite(top[i])) * to_log2);
         max[i] = top[i];
         sum[i] *= shrink[i];
