@@ -37,16 +37,18 @@ __device__ __forceinline__ void write_partial_sums(const Tiling& tiling, int64_t
     store_floats(reinterpret_cast<FloatPack<N>*>(mine + k * tiling.teams.size * N), 1, sums[k]);
   }
   __syncthreads();
+  using F = FloatPack<N>;
   const int64_t first = tiling.first_column();
   const int count = static_cast<int>(mha_min(tiling.tile_width, width - first));
+  float* own = partial + tiling.group() * width + first;
 #pragma unroll 1
-  for (int column = threadIdx.x; column < count; column += blockDim.x) {
-    float sum = 0;
+  for (int column = threadIdx.x * F::kSize; column < count; column += blockDim.x * F::kSize) {
+    typename F::Values sum = {};
 #pragma unroll 4
     for (int team = 0; team < tiling.teams.count; ++team) {
-      sum += shared[team * tiling.tile_width + column];
+      sum += F{reinterpret_cast<F*>(shared + team * tiling.tile_width + column)->bits}.floats();
     }
-    partial[tiling.group() * width + first + column] = sum;
+    reinterpret_cast<F*>(own + column)->bits = F::of(sum).bits;
   }
 }
 

@@ -6,8 +6,6 @@
 namespace mha {
 namespace {
 
-constexpr int kDepth = 4;  // tuned on an H200
-
 struct ForwardParams : mha_dropout_problem {
   Tiling tiling;
 };
@@ -35,8 +33,13 @@ __device__ __forceinline__ void multiply_by_slope(mha_activation activation, con
   }
 }
 
-template <typename P>
+// Tuned on an H200.
+__host__ __device__ constexpr int forward_depth(bool general) { return general ? 4 : 6; }
+
+// Without kGeneral there is no bias, activation or residual.
+template <typename P, bool kGeneral>
 __global__ void __launch_bounds__(kTileThreads, 4) dropout_forward(ForwardParams p) {
+  constexpr int kDepth = forward_depth(kGeneral);
   wait_for_previous_kernel();
   let_next_kernel_start();
   const Tiling& tiling = p.tiling;
@@ -47,18 +50,18 @@ __global__ void __launch_bounds__(kTileThreads, 4) dropout_forward(ForwardParams
     P x[kDepth] = {}, residual[kDepth] = {};
     for_each_row<kDepth>(tiling, first, p.rows, [&](int i) {
       x[i] = x_rows.below(i).load(column);
-      if (mha_has(&p.residual)) residual[i] = residual_rows.below(i).load(column);
+      if (kGeneral && mha_has(&p.residual)) residual[i] = residual_rows.below(i).load(column);
     });
     typename P::Values bias = {};
-    if (mha_has(&p.bias)) bias = load_parameter<P>(p.bias, column);
+    if (kGeneral && mha_has(&p.bias)) bias = load_parameter<P>(p.bias, column);
     const mha_random_key key = mha_row_dropout_key(&p.dropout);
     const Row<P> out_rows(p.out, first);
     for_each_row<kDepth>(tiling, first, p.rows, [&](int i) {
       typename P::Values v = x[i].floats();
-      if (mha_has(&p.bias)) v += bias;
-      activate(p.activation, v);
+      if (kGeneral && mha_has(&p.bias)) v += bias;
+      if (kGeneral) activate(p.activation, v);
       drop(p.dropout, key, static_cast<uint32_t>(first) + i, column, v);
-      if (mha_has(&p.residual)) v += residual[i].floats();
+      if (kGeneral && mha_has(&p.residual)) v += residual[i].floats();
       out_rows.below(i).store(column, v);
     });
   }
@@ -142,9 +145,12 @@ __global__ void update_rng(mha_rng_update update) {
 
 template <typename P>
 mha_status run_forward(mha_context* ctx, const mha_dropout_problem& p) {
-  const Tiling tiling = make_tiling(p.rows, p.width, teams_across<P>(p.width), P::kSize,
-                                    depth_for(kDepth, {&p.x, &p.residual, &p.out}));
-  return launch(ctx, dropout_forward<P>, tiling.shape(), ForwardParams{p, tiling});
+  const bool general =
+      mha_has(&p.bias) || mha_has(&p.residual) || p.activation != MHA_ACTIVATION_NONE;
+  const int depth = depth_for(forward_depth(general), {&p.x, &p.residual, &p.out});
+  const Tiling tiling = make_tiling(p.rows, p.width, teams_across<P>(p.width), P::kSize, depth);
+  return launch(ctx, general ? dropout_forward<P, true> : dropout_forward<P, false>, tiling.shape(),
+                ForwardParams{p, tiling});
 }
 
 template <typename P, bool kActivates>

@@ -159,14 +159,18 @@ class Staged {
   FloatPack<N>* weights_;
 };
 
-// Without kGeneral the only row that is written is d_x, plainly: no dropout, residual, x_bias or
-// accumulation.
+// Without kGeneral the call is as is_plain says, and a team covers a row.
 template <typename P, int kPacks, bool kGeneral>
 __global__ void __launch_bounds__(kMaxThreads) normalize_backward(Params p) {
   constexpr int N = P::kSize;
   wait_for_previous_kernel();
   let_next_kernel_start();
   const Tiling& tiling = p.tiling;
+  if constexpr (!kGeneral) {  // True already, but now the compiler knows.
+    p.sum.has_gaps = p.d_out.has_gaps = p.d_sum.has_gaps = p.d_x.has_gaps = false;
+    p.means = nullptr;
+  }
+  constexpr bool kHolds = !kGeneral && kPacks == 2;  // whether e and n stay in registers
   const Walk walk = {static_cast<int>(tiling.first_column()) + tiling.teams.lane() * N,
                      tiling.teams.size * N, static_cast<int>(p.width)};
   const Staged<P, kPacks> staged(p);
@@ -188,16 +192,17 @@ __global__ void __launch_bounds__(kMaxThreads) normalize_backward(Params p) {
     await_fetches<P, 1>();
 
     float2 means = make_float2(0, 0);
+    Floats<N> e[kPacks] = {}, n[kPacks] = {};
     if (row < p.rows) {
 #pragma unroll
       for (int k = 0; k < kPacks; ++k) {
-        const Floats<N> n = normalized(staged.load(staged.kSum, stage, k), s);
-        Floats<N> g = staged.load(staged.kDOut, stage, k).floats();
-        d_bias[k] += g;
+        n[k] = normalized(staged.load(staged.kSum, stage, k), s);
+        e[k] = staged.load(staged.kDOut, stage, k).floats();
+        d_bias[k] += e[k];
 #pragma unroll
-        for (int i = 0; i < N; ++i) d_weight[k][i] += g[i] * n[i];
-        g *= staged.weight(k);
-        project(g, n, means);
+        for (int i = 0; i < N; ++i) d_weight[k][i] += e[k][i] * n[k][i];
+        e[k] *= staged.weight(k);
+        project(e[k], n[k], means);
       }
     }
     if (p.means == nullptr) means = means_of(p, team, means);
@@ -209,14 +214,17 @@ __global__ void __launch_bounds__(kMaxThreads) normalize_backward(Params p) {
 #pragma unroll
     for (int k = 0; k < kPacks; ++k) {
       const int column = walk.first + k * walk.stride;
-      const Floats<N> x = staged.load(staged.kSum, stage, k).floats();
-      const Floats<N> w = staged.weight(k);
-      const Floats<N> d_sum =
-          (mha_has(&p.d_sum) ? staged.load(staged.kDSum, stage, k) : P{}).floats();
-      Floats<N> g = staged.load(staged.kDOut, stage, k).floats();
+      Floats<N> g = (mha_has(&p.d_sum) ? staged.load(staged.kDSum, stage, k) : P{}).floats();
+      if constexpr (kHolds) {
 #pragma unroll
-      for (int i = 0; i < N; ++i)
-        g[i] = (g[i] * w[i] - means.x - (x[i] - s.mean) * slope) * s.rstd + d_sum[i];
+        for (int i = 0; i < N; ++i) g[i] += (e[k][i] - means.x - n[k][i] * means.y) * s.rstd;
+      } else {
+        const Floats<N> x = staged.load(staged.kSum, stage, k).floats();
+        const Floats<N> d = staged.load(staged.kDOut, stage, k).floats(), w = staged.weight(k);
+#pragma unroll
+        for (int i = 0; i < N; ++i)
+          g[i] += (d[i] * w[i] - means.x - (x[i] - s.mean) * slope) * s.rstd;
+      }
       if constexpr (kGeneral) {
         if (column >= walk.end) break;
         if (mha_has(&p.d_residual)) d_residual.store(column, g, p.accumulate);
@@ -282,19 +290,26 @@ double occupancy(const mha_context* ctx, const mha_normalize_grad_problem& p) {
   return static_cast<double>(teams.count * p.width) / (kMaxThreads * kPacks * P::kSize);
 }
 
+// Whether the only row that is written is d_x, plainly, and all rows are evenly spaced.
+bool is_plain(const mha_normalize_grad_problem& p) {
+  return mha_has(&p.d_x) && !p.dropout.active && !p.accumulate && !mha_has(&p.d_residual) &&
+         !mha_has(&p.d_parameters[MHA_NORM_X_BIAS]) &&
+         !(p.sum.has_gaps || p.d_out.has_gaps || p.d_sum.has_gaps || p.d_x.has_gaps);
+}
+
 // Registers hold three sums for each of 16 columns, or two for each of 32. Fewer packs to a thread
 // are faster (on an H200) as long as they fill the block as well.
 template <typename P>
 mha_status choose(mha_context* ctx, const mha_normalize_grad_problem& p) {
   if constexpr (P::kSize == 8) {
-    if (p.dropout.active || p.accumulate || !mha_has(&p.d_x) || mha_has(&p.d_residual) ||
-        mha_has(&p.d_parameters[MHA_NORM_X_BIAS])) {
-      return run<P, 2, true>(ctx, p);
+    if (is_plain(p)) {
+      const double two = occupancy<P, 2>(ctx, p), three = occupancy<P, 3>(ctx, p);
+      if (occupancy<P, 4>(ctx, p) > 1.25 * (two > three ? two : three))
+        return run<P, 4, false>(ctx, p);
+      if (three > two) return run<P, 3, false>(ctx, p);
+      if (two > 0) return run<P, 2, false>(ctx, p);
     }
-    const double two = occupancy<P, 2>(ctx, p), three = occupancy<P, 3>(ctx, p);
-    if (occupancy<P, 4>(ctx, p) > 1.25 * (two > three ? two : three))
-      return run<P, 4, false>(ctx, p);
-    return three > two ? run<P, 3, false>(ctx, p) : run<P, 2, false>(ctx, p);
+    return run<P, 2, true>(ctx, p);
   } else {
     return run<P, 4, true>(ctx, p);
   }

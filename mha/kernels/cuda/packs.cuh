@@ -136,6 +136,13 @@ __device__ __forceinline__ typename P::Values load_either(const mha_rows& rows, 
   return load_floats<P::kSize>(reinterpret_cast<const FloatPack<P::kSize>*>(data), 1);
 }
 
+// From a vector that has the pack's type.
+template <typename P>
+__device__ __forceinline__ P load_vector(const mha_rows& vector, int64_t column) {
+  const auto* data = static_cast<const typename P::Element*>(vector.data);
+  return {reinterpret_cast<const P*>(data + (P::kSize == 1 ? column * vector.step : column))->bits};
+}
+
 template <typename P>
 __device__ __forceinline__ typename P::Values load_parameter(const mha_rows& vector,
                                                              int64_t column) {

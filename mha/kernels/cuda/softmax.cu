@@ -91,10 +91,10 @@ __global__ void __launch_bounds__(1024) softmax_forward(ForwardParams p) {
   wait_for_previous_kernel();
   let_next_kernel_start();
   const Teams& teams = p.plan.teams;
-  const uint32_t index = blockIdx.x * teams.count + teams.index();
-  const uint32_t row = min(index, p.rows - 1);  // spare teams only take part in the reductions
+  const Teams::OwnRow own = teams.own_row(p.rows);
+  const uint32_t row = own.row;
   const int width = static_cast<int>(p.width);
-  const int visible = index == row ? static_cast<int>(mha_softmax_visible(&p, row)) : 0;
+  const int visible = own.is_spare ? 0 : static_cast<int>(mha_softmax_visible(&p, row));
   const Row<P> x(p.x, row);
   const Walk walk = walk_of(teams, x, visible);
   const Stash<P> kept(p.plan, 0);
@@ -135,7 +135,7 @@ __global__ void __launch_bounds__(1024) softmax_forward(ForwardParams p) {
   const float row_largest = team.max(largest);
   sum = team.sum(sum * exp_below(largest, row_largest));
   const float inverse = sum == 0 ? 0 : fast_reciprocal(sum);
-  if (index != row) return;
+  if (own.is_spare) return;
 
   const Row<P> out(p.out, row);
 #pragma unroll 1
@@ -160,11 +160,10 @@ __global__ void __launch_bounds__(1024) softmax_backward(BackwardParams p) {
   wait_for_previous_kernel();
   let_next_kernel_start();
   const Teams& teams = p.plan.teams;
-  const uint32_t index = blockIdx.x * teams.count + teams.index();
-  const uint32_t row = min(index, p.rows - 1);
+  const auto [row, is_spare] = teams.own_row(p.rows);
   const int width = static_cast<int>(p.width);
   const Row<P> out(p.out, row), d_out(p.d_out, row), d_x(p.d_x, row);
-  const Walk walk = walk_of(teams, out, index == row ? width : 0);
+  const Walk walk = walk_of(teams, out, is_spare ? 0 : width);
   const Stash<P> kept_out(p.plan, 0), kept_d_out(p.plan, 1);
   kept_out.fetch(out, walk, width);
   kept_d_out.fetch(d_out, walk, width);

@@ -13,35 +13,20 @@ struct StashPlan {
   int slots;  // the packs of one tensor that a thread can keep
 };
 
-constexpr int kStashBlockThreads = 128;
-
-// One team for each row of `packs` packs, of which `tensors` are kept. `per_thread` is the
-// number of packs that a thread should best have: more spread the reductions' cost, fewer leave the
-// L1 cache room for parameters.
+// One team for each row, as teams_for_rows, of which `tensors` are kept.
 template <typename P>
 StashPlan plan_stash(const mha_context* ctx, uint32_t rows, int64_t packs, int tensors,
                      int per_thread, LaunchShape* shape) {
-  if (P::kSize == 1) per_thread *= 4;
-  // With few rows, more threads for each keep the GPU busy.
-  const int64_t to_fill_gpu = ctx->gpu.sm_count * 512 / mha_max(rows, 1);
-  const int64_t at_least = mha_min(packs, mha_max(to_fill_gpu, 128 / sizeof(P)));
-  const int64_t size = mha_max(mha_ceil_div(packs, per_thread), mha_min(at_least, 1024));
-  const Teams teams = make_teams(mha_min(size, 1024), kStashBlockThreads);
+  const Teams teams = teams_for_rows<P>(ctx, rows, packs, per_thread * (P::kSize == 1 ? 4 : 1));
   const int slot_bytes = teams.threads() * tensors * static_cast<int>(sizeof(P));
   // With one tensor it pays to leave room for a second block, whose loads overlap this one's
   // stores, and to read the rest of a long row from L2. Each block costs 1 KiB more.
   const int budget = tensors == 1 ? ctx->gpu.shared_bytes / 2 - 1024 : ctx->gpu.shared_bytes;
   const int room = (budget - TeamReducer::kSharedBytes) / slot_bytes;
   const int slots = static_cast<int>(mha_min(mha_ceil_div(packs, teams.size), room));
-  *shape = {dim3(static_cast<unsigned>(mha_ceil_div(rows, teams.count))), teams.threads(),
-            TeamReducer::kSharedBytes + slots * slot_bytes, true};
+  *shape = teams.shape_for(rows, TeamReducer::kSharedBytes + slots * slot_bytes);
   return {teams, slots};
 }
-
-// A thread's packs of a row start at the columns first, first + stride and so on, up to `end`.
-struct Walk {
-  int first, stride, end;
-};
 
 template <typename P>
 class Stash {

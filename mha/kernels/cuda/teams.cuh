@@ -16,6 +16,38 @@ struct Teams {
   __host__ __device__ int threads() const { return size * count; }
   __device__ __forceinline__ int index() const { return mha_quotient(threadIdx.x, by_size); }
   __device__ __forceinline__ int lane() const { return threadIdx.x - index() * size; }
+
+  // The rest is for kernels with a team for each row. Spare teams only take part in the reductions.
+  struct OwnRow {
+    uint32_t row;
+    bool is_spare;
+  };
+  LaunchShape shape_for(uint32_t rows, int shared_bytes) const {
+    return {dim3(static_cast<unsigned>(mha_ceil_div(rows, count))), threads(), shared_bytes, true};
+  }
+  __device__ __forceinline__ OwnRow own_row(uint32_t rows) const {
+    const uint32_t row = blockIdx.x * count + index();
+    return {min(row, rows - 1), row >= rows};
+  }
+};
+
+// A thread's packs of a row start at the columns first, first + stride and so on, up to `end`.
+struct Walk {
+  int first, stride, end;
+
+  // Calls visit(k, column) with a constant k, which may therefore pick a register.
+  template <int kCount, typename Visit>
+  __device__ __forceinline__ void first_packs(Visit visit) const {
+#pragma unroll
+    for (int k = 0; k < kCount; ++k) {
+      if (first + k * stride < end) visit(k, first + k * stride);
+    }
+  }
+  template <typename Visit>
+  __device__ __forceinline__ void packs_from(int k, Visit visit) const {
+#pragma unroll 1
+    for (int column = first + k * stride; column < end; column += stride) visit(column);
+  }
 };
 
 // Teams of at least `size` threads (at most 1024), as many as fit `threads`, which is whole warps.
@@ -23,6 +55,17 @@ inline Teams make_teams(int64_t size, int threads) {
   int rounded = size > 32 ? static_cast<int>(mha_round_up(size, 32)) : 1;
   while (rounded < size) rounded *= 2;
   return {rounded, mha_max32(1, threads / rounded), mha_divider_of(rounded)};
+}
+
+// A team for each row of `packs` packs. `per_thread` is the number that a thread should best have:
+// more spread the reductions' cost. Tuned on an H200.
+template <typename P>
+Teams teams_for_rows(const mha_context* ctx, uint32_t rows, int64_t packs, int per_thread,
+                     int max_size = 1024) {
+  // With few rows, more threads for each keep the GPU busy. A team reads 64 bytes or more at once.
+  const int64_t to_fill_gpu = ctx->gpu.sm_count * 512 / mha_max(rows, 1);
+  const int64_t at_least = mha_min(packs, mha_max(to_fill_gpu, 64 / sizeof(P)));
+  return make_teams(mha_min(mha_max(mha_ceil_div(packs, per_thread), at_least), max_size), 64);
 }
 
 // Reduces two values at once over each team. Every thread of the block must make every call.
@@ -55,11 +98,16 @@ class TeamReducer {
 
   template <typename Value, typename Combine>
   __device__ __forceinline__ Value reduce(Value x, Value neutral, Combine combine) {
+    if (size_ < 32) {
 #pragma unroll
-    for (int step = 1; step < 32; step *= 2) {
-      if (step < size_) x = combine(x, exchange(x, step));
+      for (int step = 1; step < 16; step *= 2) {
+        if (step < size_) x = combine(x, exchange(x, step));
+      }
+      return x;
     }
-    if (size_ <= 32) return x;
+#pragma unroll
+    for (int step = 1; step < 32; step *= 2) x = combine(x, exchange(x, step));
+    if (size_ == 32) return x;
     auto* warps = reinterpret_cast<Value*>(shared_memory<float2>() + 32 * turn_);
     turn_ ^= 1;
     const int lane = threadIdx.x % 32;
