@@ -26,6 +26,7 @@ def _parse_arguments(tables: list[str]) -> argparse.Namespace:
     add(
         "--shape",
         action="append",
+        type=_own_case,
         default=[],
         metavar="FIELDS",
         help="an attention case of your own: batch=2,length=900,heads=8,dim=64,causal=True",
@@ -51,16 +52,19 @@ def _parse_arguments(tables: list[str]) -> argparse.Namespace:
 
 
 def _own_case(text: str) -> Case:
-    fields = dict(field.split("=") for field in text.split(","))
-    values = {k: v if v.islower() else ast.literal_eval(v) for k, v in fields.items()}
-    return attention.Attention(table="own", **values)  # type: ignore[arg-type]
+    try:
+        fields = dict(field.split("=") for field in text.split(","))
+        values = {k: v if v.islower() else ast.literal_eval(v) for k, v in fields.items()}
+        return attention.Attention(table="own", **values)  # type: ignore[arg-type]
+    except (SyntaxError, TypeError, ValueError) as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is no list of NAME=VALUE: {error}") from error
 
 
 def _select(cases: list[Case], options: argparse.Namespace) -> list[Case]:
     if options.tables or options.shape:
         cases = [case for case in cases if case.table in options.tables]
     cases = [case for case in cases if re.search(options.match, case.name)]
-    cases += map(_own_case, options.shape)
+    cases += options.shape
     if options.forward:
         cases = [
             dataclasses.replace(case, backward=False)

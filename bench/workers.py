@@ -17,8 +17,7 @@ from typing import Any
 import torch
 
 from bench.case import CEILING, US, Case, Notes, WrongResultError
-
-Record = dict[str, Any]
+from bench.results import Record
 
 
 @dataclasses.dataclass(frozen=True)

@@ -68,13 +68,8 @@ static bool has_distinct_elements(const mha_tensor* t) {
 
 static const char* stride_problem(const mha_operand* operand, int64_t span) {
   const mha_tensor* t = operand->tensor;
-  const int32_t last = t->rank - 1;
   if (span == MHA_TOO_LARGE) {
     return "none negative and a span that does not overflow 2^56 bytes";
-  }
-  if ((operand->flags & MHA_DENSE_ROWS) && last >= 0 && t->shape[last] > 1 &&
-      t->stride[last] != 1) {
-    return "1 on the last axis";
   }
   if ((operand->flags & MHA_CONTIGUOUS) && !mha_tensor_is_contiguous(*t)) {
     return "a contiguous tensor";

@@ -168,7 +168,7 @@ TEST(Operands, EachFaultIsRefusedByName) {
     y = good_y;
     spoil();
     const mha_operand operands[] = {
-        {"x", &x, MHA_DENSE_ROWS, MHA_FLOATS, 2, {MHA_ANY, 4}, {}},
+        {"x", &x, MHA_INPUT, MHA_FLOATS, 2, {MHA_ANY, 4}, {}},
         {"y", &y, MHA_OUTPUT | MHA_OPTIONAL, MHA_ONLY(x.dtype), 2, {x.shape[0], 4}, {&x}}};
     return mha_check_operands(t.ctx, operands, 2);
   };
@@ -184,7 +184,6 @@ TEST(Operands, EachFaultIsRefusedByName) {
   EXPECT_TRUE(t.refuses(check([&] { x.shape[0] = INT64_MIN; }), "x has shape"));
   EXPECT_TRUE(t.refuses(check([&] { x.stride[0] = -4; }), "x has strides"));
   EXPECT_TRUE(t.refuses(check([&] { x.stride[0] = INT64_MAX; }), "x has strides"));
-  EXPECT_TRUE(t.refuses(check([&] { x.stride[1] = 2; }), "1 on the last axis"));
   EXPECT_TRUE(t.refuses(check([&] { y.stride[0] = 3; }), "does not overlap itself"));
   EXPECT_TRUE(t.refuses(check([&] { x.data = nullptr; }), "x.data is NULL"));
   EXPECT_TRUE(t.refuses(check([&] { x.data = memory + 2; }), "aligned"));

@@ -18,11 +18,11 @@ typedef struct {
 } operand_table;
 
 // Leaves absent options out, so that a call pays only for the features that it uses.
-#define ADD(table, name, tensor, flags, dtypes, rank, ...)                                   \
-  do {                                                                                       \
-    if (((flags)&MHA_OPTIONAL) && !mha_is_present(tensor)) break;                            \
-    (table)->rows[(table)->count++] =                                                        \
-        (mha_operand){name, tensor, flags, dtypes, rank, {__VA_ARGS__}, {NULL, NULL, NULL}}; \
+#define ADD(table, name, tensor, flags, dtypes, rank, ...)                             \
+  do {                                                                                 \
+    if (((flags)&MHA_OPTIONAL) && !mha_is_present(tensor)) break;                      \
+    (table)->rows[(table)->count++] =                                                  \
+        (mha_operand){name, tensor, flags, dtypes, rank, {__VA_ARGS__}, {NULL, NULL}}; \
   } while (0)
 
 static int64_t longest(const mha_tensor* offsets, int64_t bound, int64_t rows) {

@@ -39,11 +39,10 @@ enum { MHA_ANY = -1 };  // as a rank or an extent
 
 enum {
   MHA_INPUT = 0,
-  MHA_OUTPUT = 1,      // may not overlap itself or another operand
-  MHA_OPTIONAL = 2,    // may be absent
-  MHA_BROADCAST = 4,   // may have fewer axes, or extent 1; see mha_tensor_broadcast
-  MHA_DENSE_ROWS = 8,  // the last axis has stride 1
-  MHA_CONTIGUOUS = 16
+  MHA_OUTPUT = 1,     // may not overlap itself or another operand
+  MHA_OPTIONAL = 2,   // may be absent
+  MHA_BROADCAST = 4,  // may have fewer axes, or extent 1; see mha_tensor_broadcast
+  MHA_CONTIGUOUS = 8
 };
 
 typedef struct {
@@ -54,7 +53,7 @@ typedef struct {
   int32_t rank;
   int64_t shape[MHA_MAX_RANK];
   // For an output: operands whose very elements it may take (in place), though not part of them.
-  const mha_tensor* in_place[3];
+  const mha_tensor* in_place[2];
 } mha_operand;
 
 static inline bool mha_is_present(const mha_tensor* tensor) { return tensor->dtype != MHA_ABSENT; }

@@ -9,8 +9,8 @@
 
 namespace mha {
 
-// Whether the code being compiled may use mma, load_matrix and copy_async. A kernel that needs them
-// wraps its body in `if constexpr (kHasMma)` inside a template.
+// Whether the code being compiled may use mma, load_matrices and copy_async. A kernel that needs
+// them wraps its body in `if constexpr (kHasMma)` inside a template.
 #if __CUDA_ARCH__ >= 800
 constexpr bool kHasMma = true;
 #else
