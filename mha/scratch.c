@@ -218,6 +218,24 @@ bool mha_scratch_is_measuring(const mha_context* ctx) {
   return ctx != NULL && ctx->mode != MHA_MODE_RUN;
 }
 
+bool mha_scratch_affords(mha_context* ctx, mha_block run, const void* user) {
+  if (ctx->mode == MHA_MODE_MEASURE) return true;
+  bool is_fixed = ctx->scratch->wrapped.memory != NULL;
+  if (!is_fixed && mha_device_is_capturing(ctx, &is_fixed) == MHA_OK && !is_fixed) return true;
+  // A rehearsal may be under way already.
+  const mha_mode mode = ctx->mode;
+  const size_t base = ctx->measured_base;
+  const size_t peak = ctx->measured_peak;
+  begin_dry_run(ctx, MHA_MODE_REHEARSE);
+  const bool fits =
+      run(ctx, user) == MHA_OK && ctx->measured_peak <= mha_scratch_capacity(ctx->scratch);
+  end_dry_run(ctx);
+  ctx->mode = mode;
+  ctx->measured_base = base;
+  ctx->measured_peak = peak;
+  return fits;
+}
+
 mha_status mha_scratch_run_block(mha_context* ctx, mha_block run, const void* user) {
   MHA_REQUIRE_POINTER(ctx, run);
   const bool nested = ctx->in_block;

@@ -45,7 +45,8 @@ mha_status mha_attention_prepare(mha_context* ctx, mha_attention_problem* proble
 
 static bool needs_preparation(const mha_attention_call* call) {
   const mha_attention_problem* p = &call->problem;
-  if (p->key_mask.data != NULL || p->bias.data != NULL || mha_may_have_padding(&p->queries))
+  if (p->key_mask.data != NULL || p->mask.data != NULL || p->bias.data != NULL ||
+      mha_may_have_padding(&p->queries))
     return true;
   return call->grads != NULL &&
          (mha_may_have_padding(&p->keys) || mha_is_present(&call->grads->sinks));

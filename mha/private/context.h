@@ -66,6 +66,10 @@ struct mha_context {
 // A scratch with one owner and no memory yet; NULL when the host is out of memory.
 mha_scratch* mha_scratch_new(const mha_memory_source* memory);
 
+// For a faster way that needs more scratch than another: false if the scratch cannot grow, and is
+// too small for `run`. That is only rehearsed.
+bool mha_scratch_affords(mha_context* ctx, mha_block run, const void* user);
+
 // Picks the _cpu or the _cuda arm of a seam. A build without CUDA does not name the second.
 #ifdef MHA_WITH_CUDA
 #define MHA_ON_DEVICE(ctx, cpu, cuda) ((ctx)->memory.device == MHA_DEVICE_CUDA ? (cuda) : (cpu))

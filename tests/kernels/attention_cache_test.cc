@@ -101,7 +101,7 @@ TEST_P(CachedAttention, MergesWithinClusters) {
   check_lines(t, MHA_ATTENTION_DECODE,
               "batch=2 heads=4 kv_heads=1 queries=1 keys=1100 dim=32 cache=16 causal",
               {"spread=6", "key_lengths", "key_lengths seed=1 queries=4 cache_dtype=u8 sinks",
-               "key_lengths seed=2 dtype=f32 dim=5"});
+               "key_lengths seed=2 dtype=f32 dim=5", "batch=5 kv_heads=2 keys=500 key_lengths"});
 }
 
 TEST_P(CachedAttention, DecodesWithEveryFeature) {

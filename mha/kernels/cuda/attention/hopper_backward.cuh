@@ -98,6 +98,17 @@ class BackwardWarp {
   __device__ __forceinline__ int query_piece() const { return S::kQueries > 64 ? group() : 0; }
   __device__ __forceinline__ int dim_piece() const { return S::kQueries > 64 ? 0 : group(); }
 
+  __device__ __forceinline__ Fragment<kCount, true> fragment(
+      const Steps<S::kQueries>& steps) const {
+    return {work().sequence.batch, steps.head, first_key(), steps.token};
+  }
+
+  // Whether every score of a step is visible. For queries beyond the length an lse of +inf is not
+  // enough where there is a bias, which may hold NaN for them.
+  __device__ __forceinline__ bool is_whole(const Steps<S::kQueries>& steps) const {
+    return contains(clear_, steps.token) && steps.token + S::kQueries <= work().sequence.queries;
+  }
+
   __device__ __forceinline__ void find_dscores(const Steps<S::kQueries>& steps,
                                                uint32_t (&weights)[kCount / 2],
                                                uint32_t (&dscores)[kCount / 2]) {
@@ -109,13 +120,24 @@ class BackwardWarp {
     float p[kCount];
     float dp[kCount];
     multiply_rows<T>(p, shared_.k, 64 * group(), shared_.q[stage_.slot]);
-    if constexpr (S::kGeneral) {
-      const mha_sequence& s = work().sequence;
-      const Fragment<kCount, true> at(s.batch, steps.head, first_key(), steps.token);
-      const bool is_clear = contains(clear_, steps.token) && steps.token + S::kQueries <= s.queries;
-      const Visible shown = is_clear ? Visible{~0U, ~0U} : visible();
+    if constexpr (S::kBiased) {
+      multiply_rows<T>(dp, shared_.v, 64 * group(), shared_.dout[stage_.slot]);
+      wgmma_wait<1>();
+      pin_all(p);
+      make_biased_scores(p, steps, terms);
+      if (!is_whole(steps)) hide(p, visible());
+      exponentiate(p, kLog2E, terms);
+      wgmma_wait<0>();
+      pin_all(dp);
+      differentiate(p, dp, terms, S::drops(p_));
+      if (params_.grads.bias.data != nullptr) {
+        store_dbias<T>(params_.grads, fragment(steps), visible(), dp, p_.keep_scale);
+      }
+    } else if constexpr (S::kGeneral) {
+      const Fragment<kCount, true> at = fragment(steps);
+      const Visible shown = is_whole(steps) ? Visible{~0U, ~0U} : visible();
       uint32_t flatness[kCount / 2] = {};
-      exponentiate_general<T>(p, flatness, p_, s, at, shown, terms);
+      exponentiate_general<T>(p, flatness, p_, work().sequence, at, shown, terms);
       multiply_rows<T>(dp, shared_.v, 64 * group(), shared_.dout[stage_.slot]);
       wgmma_wait<0>();
       pin_all(dp);
@@ -132,6 +154,22 @@ class BackwardWarp {
     }
     pack_all<T>(weights, p);
     pack_all<T>(dscores, dp);
+  }
+
+  __device__ __forceinline__ void make_biased_scores(float (&scores)[kCount],
+                                                     const Steps<S::kQueries>& steps,
+                                                     const TermsByColumn<S::kQueries>& terms) {
+    if (p_.bias.data != nullptr) {
+      shared_.bias_ring.wait_full(bias_at_);
+      shared_.bias.template add_to<T, true>(scores, warp_, p_.scale, [&](int i) {
+        return pack<T>(terms.bias_shift(i), terms.bias_shift(i + 1));
+      });
+      shared_.bias_ring.release(bias_at_);
+      bias_at_.advance();
+    } else {
+      scale_all(scores, p_.scale);
+    }
+    if (p_.alibi_slopes.data != nullptr) add_alibi(scores, p_, work().sequence, fragment(steps));
   }
 
   // Gives the step's share of dq to a carrier, or finishes dq.
@@ -191,9 +229,9 @@ class BackwardWarp {
   const int warp_;  // among the computing warps
 
   WorkQueue::Place item_;
-  Cursor<1> keys_at_, dscores_at_;
+  Cursor<1> keys_at_, dscores_at_, bias_at_;
   Cursor<S::kStages> stage_;
-  Cursor<2> share_at_;
+  Cursor<S::kShares> share_at_;
   mha_interval clear_ = {};
 
   float dk_[S::kDim / 2] = {};
@@ -217,6 +255,10 @@ __global__ void __launch_bounds__(3 * kGroupThreads, 1)
       shared.dscores_ring.init(8, 8);
       shared.stage_ring.init(drops ? 3 : 1, 8);
       shared.share_ring.init(1, 8);
+      if constexpr (S::kBiased) {
+        if (params.problem.bias.data != nullptr) prefetch_tensor_map(&params.bias.map);
+        shared.bias_ring.init(1, 8);
+      }
       shared.queue.init(8 + 2 + (carries ? 2 : 0));
       fence_async_shared();
     }

@@ -17,6 +17,7 @@ struct BackwardParams {
   QueryTiles tiles;
   float log2_scale;
   int item_heads;  // the query heads in a work item
+  mha_hopper_source bias;
 };
 
 // The steps of a work item: each of its heads within each tile. The tiles go from last to first, so
@@ -196,6 +197,7 @@ mha_status run_backward(mha_context* ctx, const mha_attention_problem& p,
   params.item_heads = p.heads / static_cast<int>(params.order.heads);
   params.log2_scale = kLog2E * p.scale;
   MHA_TRY(describe_inputs(ctx, S::kQueries, kBackwardKeys, &params));
+  if (S::kBiased) MHA_TRY(mha_hopper_describe_bias(ctx, &p, S::kQueries, &params.bias));
 
   const mha_hopper_order rows = mha_hopper_plain_order(ctx, &p, &p.queries, p.heads, S::kQueries);
   void* counts = nullptr;

@@ -1,7 +1,7 @@
 // The shapes and shared memory of Hopper's backward kernel, and its first warpgroup, which moves
 // data for the two that compute (hopper_backward.cuh):
 //
-//   warp 0       loads k and v once, and q, dout and the row terms for each step
+//   warp 0       loads k and v once, and q, dout, the row terms and the bias for each step
 //   warp 1       finds work
 //   warps 0, 1   draw the keep bits
 //   warps 2, 3   take turns at carrying a step's share of dq to its sum in global memory
@@ -15,6 +15,7 @@
 #define MHA_KERNELS_CUDA_ATTENTION_HOPPER_BACKWARD_FEED_CUH_
 
 #include "mha/kernels/cuda/attention/hopper_backward_call.cuh"
+#include "mha/kernels/cuda/attention/hopper_bias.cuh"
 #include "mha/kernels/cuda/attention/hopper_gradients.cuh"
 
 namespace mha::hopper {
@@ -27,6 +28,8 @@ struct BackwardShape : Variant<T, kVariant> {
   // registers for 128 queries; with narrow heads the second piece then goes unused.
   static constexpr int kQueries = kDim == 64 && kVariant != MHA_HOPPER_GENERAL ? 128 : 64;
   static constexpr int kStages = 2;
+  static constexpr int kShares =
+      kVariant == MHA_HOPPER_BIASED ? 1 : 2;  // a bias takes the room of one
   static constexpr int kFeedRegisters = kVariant == MHA_HOPPER_PLAIN ? 24 : 40;
 };
 
@@ -42,14 +45,17 @@ struct BackwardShared {
   Tile<S::kKeys, S::kDim> k, v;
   Tile<S::kQueries, S::kDim> q[S::kStages], dout[S::kStages];
   Tile<S::kKeys, S::kQueries> dscores;
-  Share shares[2];
+  Share shares[S::kShares];
   RowTerms<S::kQueries> terms[S::kStages];
   KeepBits<S::kMayDrop ? S::kQueries : 16> keep[S::kStages];
-  ShareRole roles[2];
+  ShareRole roles[S::kShares];
   Ring<1> k_ring, v_ring, dscores_ring;
   Ring<S::kStages> stage_ring;
-  Ring<2> share_ring;  // "full": a carrier has made the buffer ready for the computing warps
+  Ring<S::kShares>
+      share_ring;  // "full": a carrier has made the buffer ready for the computing warps
   WorkQueue queue;
+  Ring<1> bias_ring;
+  BiasTileOf<S, S::kQueries> bias;
 };
 
 template <typename S>
@@ -74,7 +80,7 @@ __device__ __forceinline__ void feed_backward(const BackwardParams& params,
   const bool loads = warp_index() == 0;
   const mha_random_key random = S::drops(p) ? uniform_key(p.rng) : mha_random_key{};
   WorkQueue::Place item;
-  Cursor<1> k_at, v_at;
+  Cursor<1> k_at, v_at, bias_at;
   Cursor<S::kStages> stage;
   if (!loads) post_keys<S::kQueries, S::kKeys, S::kGeneral>(params, shared.queue, item, true);
   while (shared.queue.wait(item)) {
@@ -100,6 +106,15 @@ __device__ __forceinline__ void feed_backward(const BackwardParams& params,
         }
       }
       stage.advance();
+      if constexpr (S::kBiased) {
+        if (loads && p.bias.data != nullptr) {
+          shared.bias_ring.wait_empty(bias_at);
+          if (elect_one())
+            shared.bias.fetch(params.bias, s.batch, step.head, step.token, work.first,
+                              shared.bias_ring.full);
+          bias_at.advance();
+        }
+      }
       if (needs_keys) {
         load_next(shared.v_ring, v_at, &shared.v, params.v, s.batch, work.kv_head, key);
         load_next(shared.k_ring, k_at, &shared.k, params.k, s.batch, work.kv_head, key);
@@ -120,7 +135,8 @@ __device__ __forceinline__ void feed_backward(const BackwardParams& params,
 // One lane carries one step's share through the buffer at `at`.
 template <typename S>
 __device__ __forceinline__ void carry_share(const BackwardParams& params, BackwardShared<S>& shared,
-                                            Cursor<2> at, const Work& work, int head, int query) {
+                                            Cursor<S::kShares> at, const Work& work, int head,
+                                            int query) {
   const mha_attention_problem& p = params.problem;
   const uint32_t index = params.tiles.index<S::kQueries>(p, work.sequence, head, query);
   const mha_interval keys = S::kGeneral && mha_has_query_windows(&p)
@@ -172,7 +188,7 @@ template <typename S>
 __device__ __forceinline__ void carry_shares(const BackwardParams& params,
                                              BackwardShared<S>& shared) {
   const int mine = warp_index() - 2;
-  Cursor<2> at;
+  Cursor<S::kShares> at;
   for (WorkQueue::Place item; shared.queue.wait(item); item.advance()) {
     const Work& work = shared.queue[item];
 #pragma unroll 1

@@ -12,6 +12,7 @@
 #ifndef MHA_KERNELS_CUDA_ATTENTION_HOPPER_FORWARD_CUH_
 #define MHA_KERNELS_CUDA_ATTENTION_HOPPER_FORWARD_CUH_
 
+#include "mha/kernels/cuda/attention/hopper_bias.cuh"
 #include "mha/kernels/cuda/attention/hopper_general.cuh"
 #include "mha/kernels/cuda/attention/hopper_keep.cuh"
 #include "mha/kernels/cuda/attention/hopper_softmax.cuh"
@@ -26,6 +27,7 @@ struct ForwardParams {
   mha_hopper_order order;
   float log2_scale;  // what the softmax multiplies its input by
   float headroom;
+  mha_hopper_source bias;
 };
 
 template <typename T, int kDim_, mha_hopper_variant kVariant, int kGroups_, int kKeys_,
@@ -40,6 +42,8 @@ struct ForwardShape : Variant<T, kVariant> {
   static constexpr int kKeepSlots = kVariant == MHA_HOPPER_PLAIN ? 1 : 3;
   static constexpr int kThreads = kGroupThreads * (1 + kGroups);
   static constexpr bool kQueriesInRegisters = kGroups == 2 && kDim <= 128;  // where they fit
+  // Whether the softmax takes the products as they are, and applies the scale itself.
+  static constexpr bool kKeepsProducts = kVariant <= MHA_HOPPER_DROPOUT;
 };
 
 template <typename S>
@@ -52,6 +56,9 @@ struct ForwardShared {
   Ring<S::kKeySlots> kv_ring;
   Ring<S::kKeepSlots> keep_ring;
   WorkQueue queue;
+  // Each computing warp fetches its own rows of the bias.
+  uint64_t bias_arrived[4 * S::kGroups];
+  BiasTileOf<S, 16> bias[4 * S::kGroups];
 };
 
 // ---- Warpgroup 0
@@ -201,7 +208,10 @@ class ForwardWarp {
 
   __device__ __forceinline__ void begin_item() {
     clear_ = clear_steps<S::kKeys>(p_, work().sequence, first_query(), 16);
-    if constexpr (S::kGeneral) {
+    if constexpr (S::kBiased) {
+      if (p_.bias.data != nullptr) fetch_bias(key_);
+    }
+    if constexpr (S::kGeneral || S::kBiased) {
       const mha_sequence& s = work().sequence;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -220,6 +230,33 @@ class ForwardWarp {
       }
       release_queries();
     }
+  }
+
+  __device__ __forceinline__ void fetch_bias(int key) {
+    __syncwarp();
+    if (!elect_one()) return;
+    shared_.bias[warp_].fetch(params_.bias, work().sequence.batch, work().head, first_query(), key,
+                              &shared_.bias_arrived[warp_]);
+  }
+
+  __device__ __forceinline__ void make_biased_scores() {
+    const float scale = cap_products(scores_, p_);
+    if (p_.bias.data != nullptr) {
+      mbarrier_wait(&shared_.bias_arrived[warp_], bias_lap_);
+      bias_lap_ ^= 1;
+      shared_.bias[warp_].template add_to<T, false>(scores_, 0, scale, [&](int i) {
+        return pack<T>(shift_[half_of(i)], shift_[half_of(i)]);
+      });
+      shared_.bias[warp_].template hide_nans<T>(scores_);
+      if (key_ + S::kKeys < end_) fetch_bias(key_ + S::kKeys);
+    } else {
+      scale_all(scores_, scale);
+    }
+    if (p_.alibi_slopes.data != nullptr) add_alibi(scores_, p_, work().sequence, fragment());
+  }
+
+  __device__ __forceinline__ Fragment<S::kKeys / 2, false> fragment() const {
+    return {work().sequence.batch, work().head, first_query(), key_};
   }
 
   __device__ __forceinline__ void release_queries() {
@@ -244,9 +281,7 @@ class ForwardWarp {
     if (masks) visible = visible_keys<S::kKeys>(p_, work().sequence, first_query(), key_);
     [[maybe_unused]] float terms[S::kKeys / 2];
     if constexpr (S::kGeneral) {
-      const Fragment<S::kKeys / 2, false> at(work().sequence.batch, work().head, first_query(),
-                                             key_);
-      load_terms<T>(terms, p_, work().sequence, at, visible,
+      load_terms<T>(terms, p_, work().sequence, fragment(), visible,
                     [&](int i) { return shift_[half_of(i)]; });
     }
 
@@ -256,6 +291,7 @@ class ForwardWarp {
     k_at_.advance(2);
     if (!S::kQueriesInRegisters && key_ + S::kKeys >= end_) release_queries();
 
+    if constexpr (S::kBiased) make_biased_scores();
     if constexpr (S::kGeneral) {
       const float scale = cap_products(scores_, p_);
 #pragma unroll
@@ -300,9 +336,9 @@ class ForwardWarp {
     const float totals[2] = {softmax_.total(0), softmax_.total(1)};
     const float reference = lower ? softmax_.reference(1) : softmax_.reference(0);
     const float shift = lower ? shift_[1] : shift_[0];
-    const mha_softmax_result result =
-        mha_close_softmax(&p_, done.head, shift, S::kGeneral ? reference : reference * p_.scale,
-                          lower ? totals[1] : totals[0]);
+    const mha_softmax_result result = mha_close_softmax(
+        &p_, done.head, shift, S::kKeepsProducts ? reference * p_.scale : reference,
+        lower ? totals[1] : totals[0]);
     if (exists && lane_index() % 4 < 2 && p_.lse.data != nullptr) {
       *mha_row_of(&p_.lse, &done.sequence, done.head, query) = result.lse;
     }
@@ -329,6 +365,7 @@ class ForwardWarp {
   Cursor<S::kQuerySlots> q_at_;
   Cursor<S::kKeySlots> k_at_ = {0, 0}, v_at_ = {1, 0};
   Cursor<S::kKeepSlots> keep_at_;
+  uint32_t bias_lap_ = 0;
   int slab_ = 0;  // which 16 rows of the item are this warp's
   int key_ = 0, end_ = 0;
   mha_interval clear_ = {};
@@ -355,6 +392,10 @@ __global__ void __launch_bounds__(S::kThreads, 1)
       shared.kv_ring.init(1, kWarps);
       shared.keep_ring.init(4, kWarps);
       shared.queue.init(kWarps + (S::drops(params.problem) ? 4 : 2));
+      if constexpr (S::kBiased) {
+        if (params.problem.bias.data != nullptr) prefetch_tensor_map(&params.bias.map);
+        for (uint64_t& barrier : shared.bias_arrived) mbarrier_init(&barrier, 1);
+      }
       fence_async_shared();
     }
     __syncthreads();
@@ -381,9 +422,10 @@ mha_status launch_forward(mha_context* ctx, const mha_attention_problem& p) {
                               S::kKeys, &params.k));
   MHA_TRY(mha_hopper_describe(ctx, p.dtype, &p.v, {p.value_dim, p.keys.rows, p.kv_heads, p.batch},
                               S::kKeys, &params.v));
+  if (S::kBiased) MHA_TRY(mha_hopper_describe_bias(ctx, &p, 16, &params.bias));
   params.problem = p;
   params.order = mha_hopper_forward_order(ctx, &p, S::kQueries);
-  params.log2_scale = kLog2E * (S::kGeneral ? 1.0F : p.scale);
+  params.log2_scale = kLog2E * (S::kKeepsProducts ? p.scale : 1.0F);
   params.headroom = RunningSoftmax::kLog2Headroom / params.log2_scale;
   const auto blocks = static_cast<unsigned>(mha_min(params.order.tickets, ctx->gpu.sm_count));
   return launch(ctx, forward_kernel<S>, {blocks, S::kThreads, sizeof(ForwardShared<S>), true},

@@ -79,6 +79,16 @@ __device__ __forceinline__ void differentiate(float (&p)[kCount], float (&dp)[kC
   }
 }
 
+template <int kCount, typename Terms>
+__device__ __forceinline__ void differentiate(float (&p)[kCount], float (&dp)[kCount],
+                                              const Terms& terms, bool drops) {
+  if (drops) {
+    differentiate<true>(p, dp, terms);
+  } else {
+    differentiate<false>(p, dp, terms);
+  }
+}
+
 // ---- General scores
 // Their terms need the registers of dp, so the two products run one after the other.
 
@@ -115,11 +125,7 @@ __device__ __forceinline__ void differentiate_general(float (&p)[kCount], float 
                                                       const mha_attention_gradients* grads,
                                                       const Fragment<kCount, kTransposed>& at,
                                                       Visible visible, const Terms& terms) {
-  if (mha_has_dropout(&problem)) {
-    differentiate<true>(p, dp, terms);
-  } else {
-    differentiate<false>(p, dp, terms);
-  }
+  differentiate(p, dp, terms, mha_has_dropout(&problem));
   if (grads != nullptr && grads->bias.data != nullptr) {
     store_dbias<T>(*grads, at, visible, dp, problem.keep_scale);
   }

@@ -126,10 +126,11 @@ template <typename Element, mha_hopper_variant kVariant>
 struct Variant {
   using T = Element;
   static constexpr bool kGeneral = kVariant == MHA_HOPPER_GENERAL;
+  static constexpr bool kBiased = kVariant == MHA_HOPPER_BIASED;
   static constexpr bool kMayDrop = kVariant != MHA_HOPPER_PLAIN;
 
   static __device__ __forceinline__ bool drops(const mha_attention_problem& p) {
-    return kGeneral ? mha_has_dropout(&p) : kMayDrop;
+    return kGeneral || kBiased ? mha_has_dropout(&p) : kMayDrop;
   }
 };
 

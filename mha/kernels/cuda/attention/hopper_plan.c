@@ -4,7 +4,12 @@
 #include "mha/kernels/cuda/architecture.h"
 #include "mha/kernels/cuda/tensor_map.h"
 
-enum { kSharedBytes = 227 * 1024, kSmallestTile = 16 };
+enum {
+  kSharedBytes = 227 * 1024,
+  kSmallestTile = 16,
+  kFewestSharers = 4,
+  kMaxPackedBytes = 256 << 20
+};
 
 // The copy engine wants strides that are multiples of 16 bytes below 2^40.
 static bool suits_copy_engine(const mha_token_view* view, int32_t tokens) {
@@ -66,10 +71,45 @@ const char* mha_attention_hopper_refusal(mha_context* ctx, const mha_attention_p
   return NULL;
 }
 
-mha_hopper_variant mha_hopper_variant_of(const mha_attention_problem* problem) {
+// ---- Variants
+
+static mha_token_view bias_as_tokens(const mha_score_view* bias) {
+  return (mha_token_view){bias->data, bias->batch, bias->query, bias->head, bias->key};
+}
+
+bool mha_hopper_must_pack_bias(const mha_attention_problem* p) {
+  const mha_token_view view = bias_as_tokens(&p->bias);
+  return p->mask.data != NULL ||
+         (view.data != NULL && !suits_copy_engine(&view, p->queries.max_length));
+}
+
+mha_hopper_extent mha_hopper_bias_extent(const mha_attention_problem* p) {
+  return (mha_hopper_extent){p->keys.max_length, p->queries.max_length,
+                             (p->bias.head | p->mask.head) != 0 ? p->heads : 1,
+                             (p->bias.batch | p->mask.batch) != 0 ? p->batch : 1};
+}
+
+static bool is_worth_packing(const mha_attention_problem* p) {
+  const mha_hopper_extent extent = mha_hopper_bias_extent(p);
+  const int64_t slices = (int64_t)extent.batch * extent.heads;
+  const int64_t bytes = mha_size_mul(2 * slices, mha_round_up(extent.dim, 8) * extent.tokens);
+  return (int64_t)p->batch * p->heads >= kFewestSharers * slices && bytes <= kMaxPackedBytes;
+}
+
+// The choice depends on the batch and its padding, so batch_invariant forgoes it. A few keys are
+// better served by the general variant's shorter steps.
+static bool suits_biased_variant(const mha_attention_problem* p, bool backward) {
+  return !mha_has_query_windows(p) && p->bias.dtype != MHA_F32 && !(backward && p->softcap != 0) &&
+         mha_max32(p->dim, p->value_dim) <= MHA_HOPPER_MAX_BIASED_DIM && !p->batch_invariant &&
+         p->keys.max_length > 64 && (!mha_hopper_must_pack_bias(p) || is_worth_packing(p));
+}
+
+mha_hopper_variant mha_hopper_variant_of(const mha_attention_problem* problem, bool backward) {
   // The plain loop finds the largest score before scaling, and divides by the scale.
   const bool ordinary_scale = problem->scale > 1e-20F && problem->scale < 1e20F;
-  if (mha_has_general_scores(problem) || !ordinary_scale) return MHA_HOPPER_GENERAL;
+  if (mha_has_general_scores(problem) || !ordinary_scale) {
+    return suits_biased_variant(problem, backward) ? MHA_HOPPER_BIASED : MHA_HOPPER_GENERAL;
+  }
   return mha_has_dropout(problem) ? MHA_HOPPER_DROPOUT : MHA_HOPPER_PLAIN;
 }
 
@@ -90,7 +130,19 @@ mha_status mha_hopper_describe(mha_context* ctx, mha_dtype dtype, const mha_toke
                                  &source->map);
 }
 
+mha_status mha_hopper_describe_bias(mha_context* ctx, const mha_attention_problem* problem,
+                                    int32_t box_queries, mha_hopper_source* source) {
+  if (problem->bias.data == NULL) return MHA_OK;
+  const mha_token_view view = bias_as_tokens(&problem->bias);
+  return mha_hopper_describe(ctx, problem->dtype, &view, mha_hopper_bias_extent(problem),
+                             box_queries, source);
+}
+
 // ---- The order of work
+
+static bool batch_shares_bias(const mha_attention_problem* p, const mha_token_layout* layout) {
+  return p->bias.batch == 0 && p->bias.head != 0 && p->bias.query != 0 && layout->offsets == NULL;
+}
 
 static mha_hopper_order make_order(const mha_context* ctx, const mha_attention_problem* p,
                                    const mha_token_layout* layout, int32_t heads, int32_t tile,
@@ -101,6 +153,7 @@ static mha_hopper_order make_order(const mha_context* ctx, const mha_attention_p
   return (mha_hopper_order){.tickets = (uint32_t)(pairs * slots),
                             .slots = (uint32_t)slots,
                             .heads = (uint32_t)heads,
+                            .sequences = batch_shares_bias(p, layout) ? (uint32_t)p->batch : 1,
                             .heads_per_kv_head = heads / p->kv_heads,
                             .group = (uint32_t)group,
                             .missing = (uint32_t)(mha_round_up(pairs, group) - pairs),

@@ -34,6 +34,7 @@ typedef struct {
   uint32_t tickets;
   uint32_t slots;
   uint32_t heads;
+  uint32_t sequences;  // that take each head one after another, so that its bias stays in L2
   int32_t heads_per_kv_head;
   uint32_t group;
   uint32_t missing;  // how many pairs the first group lacks
@@ -62,10 +63,23 @@ int32_t mha_hopper_group_parts(const mha_context* ctx, const mha_attention_probl
 typedef enum {
   MHA_HOPPER_PLAIN,
   MHA_HOPPER_DROPOUT,
-  MHA_HOPPER_GENERAL  // any score of attention_score.h, with or without dropout
+  MHA_HOPPER_GENERAL,  // any score of attention_score.h, with or without dropout
+  MHA_HOPPER_BIASED    // faster, for a 16-bit bias, a boolean mask, ALiBi, and forward's soft cap
 } mha_hopper_variant;
 
-mha_hopper_variant mha_hopper_variant_of(const mha_attention_problem* problem);
+enum { MHA_HOPPER_MAX_BIASED_DIM = 128 };  // Wider heads leave no room for a tile of the bias.
+
+mha_hopper_variant mha_hopper_variant_of(const mha_attention_problem* problem, bool backward);
+
+// The biased variant takes no mask, and only a bias that the copy engine can read. Packing makes
+// one in scratch, and puts it in the place of the problem's bias and mask.
+bool mha_hopper_must_pack_bias(const mha_attention_problem* problem);
+mha_status mha_hopper_pack_bias(mha_context* ctx, mha_attention_problem* problem);
+
+// Of the bias and the mask together, with keys in place of dim. A broadcast axis counts as 1.
+mha_hopper_extent mha_hopper_bias_extent(const mha_attention_problem* problem);
+mha_status mha_hopper_describe_bias(mha_context* ctx, const mha_attention_problem* problem,
+                                    int32_t box_queries, mha_hopper_source* source);
 
 #ifdef __cplusplus
 }

@@ -34,10 +34,10 @@ struct alignas(1024) Tile {
 
   // One lane calls this. The barrier must expect sizeof(Tile) bytes.
   __device__ __forceinline__ void load(const mha_hopper_source& source, int batch, int head,
-                                       int token, uint64_t* barrier) {
+                                       int token, uint64_t* barrier, int column = 0) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      tma_load(chunks[panel], &source.map, 64 * panel, token, head * source.head_step,
+      tma_load(chunks[panel], &source.map, column + 64 * panel, token, head * source.head_step,
                batch * source.batch_step, barrier);
     }
   }

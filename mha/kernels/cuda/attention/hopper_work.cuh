@@ -101,13 +101,14 @@ __device__ __forceinline__ Work find_work(const mha_attention_problem& p,
   const uint32_t within = ticket - first_pair * order.slots;
   const uint32_t pair = first_pair + within % width;
   int slot = static_cast<int>(kLastTileFirst ? order.slots - 1 - within / width : within / width);
-  int batch = static_cast<int>(pair / order.heads);
+  const uint32_t run = pair / order.sequences;
+  int batch = static_cast<int>(run / order.heads + pair % order.sequences);
   if (layout.offsets != nullptr) {
     batch = find_sequence<kTile>(layout, p.batch, slot);
     slot -= first_slot<kTile>(layout, batch);
   }
   const bool inside = slot >= 0 && slot <= layout.max_length / kTile;
-  const int head = static_cast<int>(pair % order.heads);
+  const int head = static_cast<int>(run % order.heads);
   return {mha_sequence_of(&p, batch),
           head,
           head / order.heads_per_kv_head,
