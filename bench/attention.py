@@ -39,13 +39,14 @@ _SEED = 1234
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Attention(Case):
-    """Self-attention over [batch, length, heads, dim] in memory, as a model's projection has it."""
+    """Attention over [batch, length, heads, dim] in memory, as a model's projection has it."""
 
     batch: int
     length: int
     heads: int
     dim: int
     kv_heads: int = 0
+    keys: int = 0  # of plain cross-attention; `length` then counts the queries
     causal: bool = False
     dropout: float = 0.0
     window: int = 0
@@ -69,7 +70,8 @@ class Attention(Case):
             f"{self.bias} bias": self.bias,
             "fp32": self.dtype == torch.float32,
         }
-        shape = f"{self.batch}x{self.length}x{heads}x{self.dim}"
+        tokens = f"{self.length}/{self.keys}" if self.keys else self.length
+        shape = f"{self.batch}x{tokens}x{heads}x{self.dim}"
         return " ".join([shape, *(text for text, on in features.items() if on)])
 
     def shrunk(self) -> "Attention":
@@ -80,6 +82,7 @@ class Attention(Case):
             heads=4,
             dim=16,
             kv_heads=min(self.kv_heads, 2),
+            keys=min(self.keys, 40),
             window=min(self.window, 9),
             family="auto" if self.device == "cpu" else self.family,
         )
@@ -97,7 +100,7 @@ class Attention(Case):
         for keys in self.lengths:
             hidden = max(keys - self.window, 0) if self.window else 0
             queries = self.length if self.padded else keys
-            scores += queries * keys - (keys**2 + hidden**2) / 2 * self.causal
+            scores += queries * (self.keys or keys) - (keys**2 + hidden**2) / 2 * self.causal
         forward = 4 * scores * self.heads * self.dim
         return {"forward": forward, "backward": 2.5 * forward}
 
@@ -116,9 +119,10 @@ class _Problem:
         self.starts = [0, *itertools.accumulate(case.lengths)]
         rows = (self.starts[-1],) if case.packed else (case.batch, case.length)
         self.kv_heads = case.kv_heads or case.heads
+        key_rows = (case.batch, case.keys) if case.keys else rows
         self.inputs = [
-            case.random(*rows, heads, case.dim, grad=True)
-            for heads in (case.heads, self.kv_heads, self.kv_heads)
+            case.random(*rows, case.heads, case.dim, grad=True),
+            *(case.random(*key_rows, self.kv_heads, case.dim, grad=True) for _ in "kv"),
         ]
         if case.bias:
             shape = (1, case.heads, case.length, case.length)
@@ -231,12 +235,12 @@ class _Problem:
     def _naive(self, dtype: torch.dtype) -> list[Tensor]:
         case = self.case
         q, k, v = (self._sample(t).to(dtype).requires_grad_() for t in self.inputs[:3])
-        heads, length = q.shape[:2]
+        heads = len(q)
         scores = q @ k.mT / math.sqrt(case.dim)
         if case.bias:
             scores = scores + self.inputs[3].detach()[0, -heads:].to(dtype)
-        visible = torch.ones(length, length, dtype=torch.bool, device=q.device)
-        visible[:, case.lengths[-1] :] = False
+        visible = torch.ones(scores.shape[1:], dtype=torch.bool, device=q.device)
+        visible[:, case.keys or case.lengths[-1] :] = False
         visible = visible.tril() if case.causal else visible
         visible = visible.triu(1 - case.window) if case.window else visible
         weights = scores.masked_fill(~visible, -math.inf).softmax(-1)
