@@ -215,7 +215,13 @@ void mbarrier_init(uint64_t* barrier, int arrivals) {
   barriers.push_back({barrier, arrivals, arrivals, 0, 0, {}, {}});
 }
 
-void mbarrier_arrive(uint64_t* barrier) { mbarrier_arrive_and_expect(barrier, 0); }
+void fence_async_shared() { current->loaded_matrices = false; }
+
+// On an H200, a copy that such an arrival sets off can overtake the loads.
+void mbarrier_arrive(uint64_t* barrier) {
+  if (current->loaded_matrices) fail("mbarrier_arrive: no fence_async_shared came after ldmatrix");
+  mbarrier_arrive_and_expect(barrier, 0);
+}
 
 void mbarrier_arrive_and_expect(uint64_t* barrier, int bytes) {
   MemoryBarrier& state = barrier_at(barrier);

@@ -142,6 +142,22 @@ TEST_F(Faults, BulkCopies) {
 }
 
 // Multiplies by a product that comes to 1.
+__global__ void release_a_tile(Params p) {
+  uint64_t* empty = shared_memory<uint64_t>() + 128;
+  if (threadIdx.x == 0) mbarrier_init(empty, kCount);
+  __syncthreads();
+  uint32_t pairs[4];
+  load_matrices(pairs, shared_memory<uint4>() + threadIdx.x % 32);
+  if (p.mistake != kNoFence) fence_async_shared();
+  mbarrier_arrive(empty);
+  p.out[threadIdx.x] = p.in[threadIdx.x];
+}
+
+TEST_F(Faults, ReleaseBeforeTheLoadsAreDone) {
+  EXPECT_TRUE(copies(release_a_tile, kNone));
+  EXPECT_DEATH(copies(release_a_tile, kNoFence), "no fence_async_shared came after ldmatrix");
+}
+
 __global__ void through_wgmma(Params p) {
   uint32_t* tile = shared_memory<uint32_t>();
   const uint32_t quarters = pack<f16>(0.25F, 0.25F);

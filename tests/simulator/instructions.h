@@ -132,7 +132,7 @@ void mbarrier_init(uint64_t* barrier, int arrivals);
 void mbarrier_arrive(uint64_t* barrier);
 void mbarrier_arrive_and_expect(uint64_t* barrier, int bytes);
 void mbarrier_wait(uint64_t* barrier, uint32_t parity);
-inline void fence_async_shared() {}
+void fence_async_shared();
 inline void fence_async_global() {}
 
 inline void prefetch_tensor_map(const CUtensorMap*) {}

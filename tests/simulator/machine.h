@@ -76,6 +76,7 @@ struct Thread {
   uint32_t mask;
   int copy_commits, store_commits, product_commits, products_pending;
   bool fenced;
+  bool loaded_matrices;  // since its last fence_async_shared
   std::vector<Copy> copies;
   std::vector<Store> stores;
 };

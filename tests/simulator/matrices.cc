@@ -220,6 +220,7 @@ void load_matrices(bool transpose, uint32_t* r, const void* shared) {
   static constexpr Collective kLoads[] = {{"ldmatrix", execute_load<false>},
                                           {"ldmatrix.trans", execute_load<true>}};
   MatrixRows rows = {static_cast<char*>(const_cast<void*>(shared)), r};
+  current->loaded_matrices = true;
   join(kLoads[transpose], kWholeWarp, &rows);
 }
 

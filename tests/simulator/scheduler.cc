@@ -108,7 +108,7 @@ void start_warp(Block& block, int index) {
     thread.warp = &warp;
     thread.lane = lane;
     thread.copy_commits = thread.store_commits = thread.product_commits = 0;
-    thread.fenced = false;
+    thread.fenced = thread.loaded_matrices = false;
     thread.fiber.reset(thread_main);
   }
   wake(warp, warp.live);

@@ -7,7 +7,7 @@
 namespace mha::hopper {
 
 template <typename T, mha_hopper_variant kVariant>
-mha_status forward(mha_context* ctx, const mha_attention_problem& p);
+mha_status forward(mha_context* ctx, const mha_attention_problem& p, mha_hopper_cut cut);
 template <typename T, mha_hopper_variant kVariant>
 mha_status backward(mha_context* ctx, const mha_attention_problem& p,
                     const mha_attention_gradients& g);
@@ -17,47 +17,62 @@ namespace {
 struct Call {
   const mha_attention_problem* problem;
   const mha_attention_gradients* grads;  // NULL in forward
+  mha_hopper_variant variant;
+  mha_hopper_cut cut;  // of forward
 };
 
 template <typename T, mha_hopper_variant kVariant>
-mha_status run_as(mha_context* ctx, const Call& call) {
-  return call.grads == nullptr ? forward<T, kVariant>(ctx, *call.problem)
+mha_status launch_as(mha_context* ctx, const Call& call) {
+  return call.grads == nullptr ? forward<T, kVariant>(ctx, *call.problem, call.cut)
                                : backward<T, kVariant>(ctx, *call.problem, *call.grads);
 }
 
-mha_status run_variant(mha_context* ctx, mha_hopper_variant variant, const Call& call) {
+mha_status launch_variant(mha_context* ctx, const Call& call) {
   return with_half_type(ctx, call.problem->dtype, [&](auto zero) {
     using T = decltype(zero);
-    constexpr std::array kVariants = {run_as<T, MHA_HOPPER_PLAIN>, run_as<T, MHA_HOPPER_DROPOUT>,
-                                      run_as<T, MHA_HOPPER_GENERAL>, run_as<T, MHA_HOPPER_BIASED>};
-    return kVariants[variant](ctx, call);
+    constexpr std::array kVariants = {
+        launch_as<T, MHA_HOPPER_PLAIN>, launch_as<T, MHA_HOPPER_DROPOUT>,
+        launch_as<T, MHA_HOPPER_GENERAL>, launch_as<T, MHA_HOPPER_BIASED>};
+    return kVariants[call.variant](ctx, call);
   });
 }
 
-mha_status pack_and_run(mha_context* ctx, const void* user) {
-  const Call& call = *static_cast<const Call*>(user);
-  mha_attention_problem packed = *call.problem;
-  MHA_TRY(mha_hopper_pack_bias(ctx, &packed));
-  return run_variant(ctx, MHA_HOPPER_BIASED, {&packed, call.grads});
+bool packs(const Call& call) {
+  return call.variant == MHA_HOPPER_BIASED && mha_hopper_must_pack_bias(call.problem);
 }
 
-mha_status run(mha_context* ctx, const Call& call) {
-  const mha_hopper_variant variant = mha_hopper_variant_of(call.problem, call.grads != nullptr);
-  if (variant != MHA_HOPPER_BIASED || !mha_hopper_must_pack_bias(call.problem)) {
-    return run_variant(ctx, variant, call);
+// Packs the bias, or cuts the keys into parts, or both.
+mha_status launch_through_scratch(mha_context* ctx, const void* user) {
+  const Call& call = *static_cast<const Call*>(user);
+  const int parts = call.cut.parts;
+  mha_attention_problem p = *call.problem;
+  if (parts > 1) MHA_TRY(mha_hopper_take_parts(ctx, parts, &p));
+  if (packs(call)) MHA_TRY(mha_hopper_pack_bias(ctx, &p));
+  MHA_TRY(launch_variant(ctx, {&p, call.grads, call.variant, call.cut}));
+  return parts > 1 ? mha_hopper_merge_parts(ctx, parts, &p, call.problem) : MHA_OK;
+}
+
+mha_status run(mha_context* ctx, const mha_attention_problem* p,
+               const mha_attention_gradients* grads) {
+  Call call = {p, grads, mha_hopper_variant_of(p, grads != nullptr), {0, 1}};
+  if (grads == nullptr) call.cut = mha_hopper_choose_cut(ctx, p, call.variant);
+  if (packs(call) || call.cut.parts > 1) {
+    if (mha_scratch_affords(ctx, launch_through_scratch, &call))
+      return launch_through_scratch(ctx, &call);
+    if (packs(call)) call.variant = MHA_HOPPER_GENERAL;
+    call.cut.parts = 1;
   }
-  return mha_scratch_affords(ctx, pack_and_run, &call) ? pack_and_run(ctx, &call)
-                                                       : run_variant(ctx, MHA_HOPPER_GENERAL, call);
+  return launch_variant(ctx, call);
 }
 
 }  // namespace
 }  // namespace mha::hopper
 
 mha_status mha_attention_hopper_forward(mha_context* ctx, const mha_attention_problem* problem) {
-  return mha::hopper::run(ctx, {problem, nullptr});
+  return mha::hopper::run(ctx, problem, nullptr);
 }
 
 mha_status mha_attention_hopper_backward(mha_context* ctx, const mha_attention_problem* problem,
                                          const mha_attention_gradients* grads) {
-  return mha::hopper::run(ctx, {problem, grads});
+  return mha::hopper::run(ctx, problem, grads);
 }

@@ -164,7 +164,7 @@ class BackwardWarp {
       shared_.bias.template add_to<T, true>(scores, warp_, p_.scale, [&](int i) {
         return pack<T>(terms.bias_shift(i), terms.bias_shift(i + 1));
       });
-      shared_.bias_ring.release(bias_at_);
+      shared_.bias_ring.release_after_loads(bias_at_);
       bias_at_.advance();
     } else {
       scale_all(scores, p_.scale);

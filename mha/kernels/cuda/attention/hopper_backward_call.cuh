@@ -16,7 +16,8 @@ struct BackwardParams {
   mha_hopper_order order;
   QueryTiles tiles;
   float log2_scale;
-  int item_heads;  // the query heads in a work item
+  int item_heads;       // the query heads in a work item
+  bool follows_a_pass;  // see wide_kernel
   mha_hopper_source bias;
 };
 
@@ -92,7 +93,7 @@ __device__ __forceinline__ void post_keys(const BackwardParams& params, WorkQueu
       work.head = -1;
       break;
     }
-    work = find_work<kKeys, false>(p, p.keys, order, ticket);
+    work = find_work<false>(p, p.keys, order, ticket);
   } while (work.first >= work.sequence.keys);
 
   if (work.head >= 0) {
@@ -130,7 +131,7 @@ __global__ void __launch_bounds__(kPrepareThreads)
     wait_for_previous_kernel();
     let_next_kernel_start();
     const mha_attention_problem& p = params.problem;
-    const Work work = find_work<kAddedKeys, false>(p, p.keys, params.order, blockIdx.x);
+    const Work work = find_work<false>(p, p.keys, params.order, blockIdx.x);
     const int key = work.first + static_cast<int>(threadIdx.x / 16);
     const mha_token_view& parts = params.parts[blockIdx.y];
     const mha_token_view& total = params.totals[blockIdx.y];

@@ -78,8 +78,7 @@ __global__ void __launch_bounds__(kPrepareThreads) prepare_kernel(const PrepareP
     const mha_attention_problem& p = params.problem;
     const mha_attention_gradients& g = params.grads;
     // Last tiles first: the main kernel begins with the first, and finds them still in L2.
-    const Work work =
-        find_work<kQueries, false>(p, p.queries, params.order, gridDim.x - 1 - blockIdx.x);
+    const Work work = find_work<false>(p, p.queries, params.order, gridDim.x - 1 - blockIdx.x);
     const mha_sequence& s = work.sequence;
     if (work.first >= s.queries) return;
     const uint32_t index = params.tiles.index<kQueries>(p, s, work.head, work.first);

@@ -252,7 +252,7 @@ class WideWarp {
     } else {
       find_factors(steps.token, factors);
     }
-    if (Shared::has_side(p_)) shared_.side_ring.release(side_at_);
+    if (Shared::has_side(p_)) shared_.side_ring.release_after_loads(side_at_);
     side_at_.advance();
     if constexpr (!kHasDp) next_tile(second_at, steps.token);
     multiply<T>(gradient_, factors, shared_.columns[second_at.slot], true);
@@ -347,6 +347,8 @@ class WideWarp {
   float gradient_[S::kDim / 2] = {};
 };
 
+// The passes do not depend on each other, so a later one takes whatever SMs are free. It can start
+// only once the first has seen the preparation end, and it waits at its own end instead.
 template <typename S, Pass kPass>
 __global__ void __launch_bounds__(3 * kGroupThreads, 1)
     wide_kernel(const __grid_constant__ BackwardParams params) {
@@ -362,7 +364,11 @@ __global__ void __launch_bounds__(3 * kGroupThreads, 1)
       fence_async_shared();
     }
     __syncthreads();
-    wait_for_previous_kernel();
+    if (params.follows_a_pass) {
+      __threadfence();
+    } else {
+      wait_for_previous_kernel();
+    }
     let_next_kernel_start();
 
     if (warp_index() < 4) {
@@ -371,6 +377,7 @@ __global__ void __launch_bounds__(3 * kGroupThreads, 1)
         load_wide(params, shared);
       } else if (warp_index() == 1) {
         schedule_wide<S, kPass>(params, shared.queue);
+        wait_for_previous_kernel();
       } else if (has_side) {
         bring_sides(params, shared);
       }
@@ -382,8 +389,11 @@ __global__ void __launch_bounds__(3 * kGroupThreads, 1)
 }
 
 template <typename S, Pass kPass>
-mha_status launch_pass(mha_context* ctx, const BackwardParams& params) {
-  return launch_persistent<WideShared<S, kPass>>(ctx, wide_kernel<S, kPass>, params);
+mha_status launch_pass(mha_context* ctx, BackwardParams& params) {
+  params.order.next_ticket = ctx->counters + static_cast<int>(kPass);
+  MHA_TRY((launch_persistent<WideShared<S, kPass>>(ctx, wide_kernel<S, kPass>, params)));
+  params.follows_a_pass = true;
+  return MHA_OK;
 }
 
 template <typename S>
@@ -393,7 +403,7 @@ mha_status launch_wide_backward(mha_context* ctx, const mha_attention_problem& p
     if (g.v.data != nullptr) MHA_TRY((launch_pass<S, Pass::kValues>(ctx, params)));
     if (g.k.data != nullptr) MHA_TRY((launch_pass<S, Pass::kKeys>(ctx, params)));
     if (g.q.data == nullptr && g.bias.data == nullptr) return mha_status{MHA_OK};
-    params.order = mha_hopper_forward_order(ctx, &p, 128);
+    params.order = mha_hopper_forward_order(ctx, &p, {128, 1});
     params.item_heads = 1;
     MHA_TRY(describe_inputs(ctx, 128, 64, &params));
     return launch_pass<S, Pass::kQueries>(ctx, params);

@@ -2,7 +2,8 @@
 
 #ifndef MHA_WITHOUT_F16
 template mha_status mha::hopper::forward<mha::f16, MHA_HOPPER_BIASED>(mha_context*,
-                                                                      const mha_attention_problem&);
+                                                                      const mha_attention_problem&,
+                                                                      mha_hopper_cut);
 template mha_status mha::hopper::backward<mha::f16, MHA_HOPPER_BIASED>(
     mha_context*, const mha_attention_problem&, const mha_attention_gradients&);
 #endif

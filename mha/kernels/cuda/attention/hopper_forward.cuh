@@ -1,6 +1,7 @@
 // Attention forward on Hopper.
 //
-// A work item is 64 queries for each computing warpgroup, and a step is one tile of keys.
+// A work item is 64 queries for each computing warpgroup, or for fewer, and a step is one tile of
+// keys.
 //
 //   warpgroup 0    warp 0 has the copy engine load q, k and v, and warp 1 finds work;
 //                  with dropout all four warps draw the keep bits
@@ -30,11 +31,11 @@ struct ForwardParams {
   mha_hopper_source bias;
 };
 
-template <typename T, int kDim_, mha_hopper_variant kVariant, int kGroups_, int kKeys_,
-          int kQuerySlots_, int kKeySlots_>
+template <typename T, int kDim_, mha_hopper_variant kVariant, int kKeys_, int kQuerySlots_,
+          int kKeySlots_>
 struct ForwardShape : Variant<T, kVariant> {
   static constexpr int kDim = kDim_;
-  static constexpr int kGroups = kGroups_;  // computing warpgroups
+  static constexpr int kGroups = MHA_HOPPER_GROUPS(kDim, kVariant);
   static constexpr int kQueries = 64 * kGroups;
   static constexpr int kKeys = kKeys_;
   static constexpr int kQuerySlots = kQuerySlots_;
@@ -82,8 +83,7 @@ __device__ __forceinline__ void feed_forward(const ForwardParams& params,
     const mha_sequence& s = work.sequence;
     const int kv_head = work.kv_head;
     if (loads) {
-      load_next(shared.q_ring, q_at, shared.q, params.q, s.batch, work.head,
-                s.query_start + work.first);
+      load_next(shared.q_ring, q_at, shared.q, params.q, s.batch, work.head, work.query_row);
     }
     const int ask_at = max(work.steps.begin, work.steps.end - 2 * S::kKeys);
 #pragma unroll 1
@@ -228,7 +228,8 @@ class ForwardWarp {
 #pragma unroll
         for (int i = 0; i < 4; ++i) queries_[4 * step + i] = block[i];
       }
-      release_queries();
+      shared_.q_ring.release_after_loads(q_at_);
+      q_at_.advance();
     }
   }
 
@@ -248,6 +249,7 @@ class ForwardWarp {
         return pack<T>(shift_[half_of(i)], shift_[half_of(i)]);
       });
       shared_.bias[warp_].template hide_nans<T>(scores_);
+      fence_async_shared();  // lest the next tile overtake the loads of this one
       if (key_ + S::kKeys < end_) fetch_bias(key_ + S::kKeys);
     } else {
       scale_all(scores_, scale);
@@ -413,7 +415,7 @@ __global__ void __launch_bounds__(S::kThreads, 1)
 }
 
 template <typename S>
-mha_status launch_forward(mha_context* ctx, const mha_attention_problem& p) {
+mha_status launch_forward(mha_context* ctx, const mha_attention_problem& p, mha_hopper_cut cut) {
   static_assert(sizeof(ForwardShared<S>) <= 227 * 1024);
   ForwardParams params = {};
   MHA_TRY(mha_hopper_describe(ctx, p.dtype, &p.q, {p.dim, p.queries.rows, p.heads, p.batch},
@@ -424,7 +426,7 @@ mha_status launch_forward(mha_context* ctx, const mha_attention_problem& p) {
                               S::kKeys, &params.v));
   if (S::kBiased) MHA_TRY(mha_hopper_describe_bias(ctx, &p, 16, &params.bias));
   params.problem = p;
-  params.order = mha_hopper_forward_order(ctx, &p, S::kQueries);
+  params.order = mha_hopper_forward_order(ctx, &p, cut);
   params.log2_scale = kLog2E * (S::kKeepsProducts ? p.scale : 1.0F);
   params.headroom = RunningSoftmax::kLog2Headroom / params.log2_scale;
   const auto blocks = static_cast<unsigned>(mha_min(params.order.tickets, ctx->gpu.sm_count));

@@ -2,7 +2,8 @@
 
 #ifndef MHA_WITHOUT_BF16
 template mha_status mha::hopper::forward<mha::bf16, MHA_HOPPER_PLAIN>(mha_context*,
-                                                                      const mha_attention_problem&);
+                                                                      const mha_attention_problem&,
+                                                                      mha_hopper_cut);
 template mha_status mha::hopper::forward<mha::bf16, MHA_HOPPER_DROPOUT>(
-    mha_context*, const mha_attention_problem&);
+    mha_context*, const mha_attention_problem&, mha_hopper_cut);
 #endif

@@ -2,5 +2,5 @@
 
 #ifndef MHA_WITHOUT_BF16
 template mha_status mha::hopper::forward<mha::bf16, MHA_HOPPER_GENERAL>(
-    mha_context*, const mha_attention_problem&);
+    mha_context*, const mha_attention_problem&, mha_hopper_cut);
 #endif

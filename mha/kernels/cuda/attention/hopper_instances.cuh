@@ -14,26 +14,24 @@ inline mha_status left_out(mha_context* ctx, int dim) {
 }
 
 template <typename T, mha_hopper_variant kVariant>
-mha_status forward(mha_context* ctx, const mha_attention_problem& p) {
+mha_status forward(mha_context* ctx, const mha_attention_problem& p, mha_hopper_cut cut) {
   constexpr bool kBiased = kVariant == MHA_HOPPER_BIASED;
   constexpr int kKeys = kVariant == MHA_HOPPER_GENERAL ? 64 : 128;
   // A bias takes the room of some buffers for k and v.
   constexpr int kNarrow = kBiased ? 5 : 8, kWide = kBiased ? 4 : 5;
-  // Narrow heads are bound by their exponentials, and gain from a third warpgroup.
-  constexpr int kGroups = kVariant == MHA_HOPPER_DROPOUT ? 2 : 3;
   const int dim = mha_max32(p.dim, p.value_dim);
-  // Head size, variant, computing warpgroups, keys in a step, buffers for q, buffers for k and v.
+  // Head size, variant, keys in a step, buffers for q, buffers for k and v.
   if (dim <= 64)
-    return launch_forward<ForwardShape<T, 64, kVariant, kGroups, kKeys, 2, kNarrow>>(ctx, p);
+    return launch_forward<ForwardShape<T, 64, kVariant, kKeys, 2, kNarrow>>(ctx, p, cut);
   if constexpr (MHA_MAX_TUNED_HEAD_SIZE > 64 && kVariant <= MHA_HOPPER_DROPOUT) {
-    if (dim <= 96) return launch_forward<ForwardShape<T, 96, kVariant, 2, kKeys, 1, 5>>(ctx, p);
+    if (dim <= 96) return launch_forward<ForwardShape<T, 96, kVariant, kKeys, 1, 5>>(ctx, p, cut);
   }
   if constexpr (MHA_MAX_TUNED_HEAD_SIZE > 64) {
     if (dim <= 128)
-      return launch_forward<ForwardShape<T, 128, kVariant, 2, kKeys, 1, kWide>>(ctx, p);
+      return launch_forward<ForwardShape<T, 128, kVariant, kKeys, 1, kWide>>(ctx, p, cut);
   }
   if constexpr (MHA_MAX_TUNED_HEAD_SIZE > 128 && !kBiased) {
-    if (dim <= 256) return launch_forward<ForwardShape<T, 256, kVariant, 2, 64, 1, 4>>(ctx, p);
+    if (dim <= 256) return launch_forward<ForwardShape<T, 256, kVariant, 64, 1, 4>>(ctx, p, cut);
   }
   return left_out(ctx, dim);
 }

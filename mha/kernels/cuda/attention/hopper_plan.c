@@ -7,6 +7,7 @@
 enum {
   kSharedBytes = 227 * 1024,
   kSmallestTile = 16,
+  kMostParts = 16,
   kFewestSharers = 4,
   kMaxPackedBytes = 256 << 20
 };
@@ -145,19 +146,31 @@ static bool batch_shares_bias(const mha_attention_problem* p, const mha_token_la
 }
 
 static mha_hopper_order make_order(const mha_context* ctx, const mha_attention_problem* p,
-                                   const mha_token_layout* layout, int32_t heads, int32_t tile,
-                                   int64_t group) {
+                                   const mha_token_layout* layout, int32_t heads,
+                                   mha_hopper_cut cut, int64_t group) {
   const int64_t pairs = count_pairs(p, layout, heads);
-  const int64_t slots = mha_hopper_slots(p, layout, tile);
+  const int64_t slots = mha_hopper_slots(p, layout, cut.tile);
   group = mha_ceil_div(pairs, mha_max(pairs / mha_max(group, 1), 1));
-  return (mha_hopper_order){.tickets = (uint32_t)(pairs * slots),
+  const int64_t missing = mha_round_up(pairs, group) - pairs;
+  const int32_t sequences = batch_shares_bias(p, layout) ? p->batch : 1;
+  return (mha_hopper_order){.tickets = (uint32_t)(pairs * slots * cut.parts),
+                            .tile = cut.tile,
+                            .parts = cut.parts,
                             .slots = (uint32_t)slots,
                             .heads = (uint32_t)heads,
-                            .sequences = batch_shares_bias(p, layout) ? (uint32_t)p->batch : 1,
+                            .sequences = (uint32_t)sequences,
                             .heads_per_kv_head = heads / p->kv_heads,
                             .group = (uint32_t)group,
-                            .missing = (uint32_t)(mha_round_up(pairs, group) - pairs),
-                            .next_ticket = ctx->counters};
+                            .missing = (uint32_t)missing,
+                            .next_ticket = ctx->counters,
+                            .by_tile = mha_divider_of(cut.tile),
+                            .by_parts = mha_divider_of(cut.parts),
+                            .by_heads = mha_divider_of(heads),
+                            .by_sequences = mha_divider_of(sequences),
+                            .by_heads_per_kv_head = mha_divider_of(heads / p->kv_heads),
+                            .by_group = mha_divider_of(group),
+                            .by_first_group = mha_divider_of(group - missing),
+                            .by_group_tickets = mha_divider_of(group * slots)};
 }
 
 static bool has_uneven_tiles(const mha_attention_problem* p) {
@@ -168,11 +181,11 @@ static bool has_uneven_tiles(const mha_attention_problem* p) {
 // longest first, within groups of heads whose keys and values stay in a third of L2.
 mha_hopper_order mha_hopper_forward_order(const mha_context* ctx,
                                           const mha_attention_problem* problem,
-                                          int32_t query_tile) {
+                                          mha_hopper_cut cut) {
   const int64_t head_bytes =
       2 * (int64_t)problem->keys.max_length * (problem->dim + problem->value_dim);
   const int64_t kv_heads = has_uneven_tiles(problem) ? ctx->gpu.l2_bytes / 3 / head_bytes : 1;
-  return make_order(ctx, problem, &problem->queries, problem->heads, query_tile,
+  return make_order(ctx, problem, &problem->queries, problem->heads, cut,
                     mha_max(kv_heads, 1) * (problem->heads / problem->kv_heads));
 }
 
@@ -181,7 +194,41 @@ mha_hopper_order mha_hopper_plain_order(const mha_context* ctx,
                                         const mha_attention_problem* problem,
                                         const mha_token_layout* layout, int32_t heads,
                                         int32_t tile) {
-  return make_order(ctx, problem, layout, heads, tile, heads);
+  return make_order(ctx, problem, layout, heads, (mha_hopper_cut){tile, 1}, heads);
+}
+
+static int64_t count_items(const mha_attention_problem* p, int32_t tile) {
+  return count_pairs(p, &p->queries, p->heads) * mha_hopper_slots(p, &p->queries, tile);
+}
+
+// Parts have 512 keys or more, and their results stay about as small as the keys and values.
+static int32_t count_parts(const mha_context* ctx, const mha_attention_problem* p) {
+  const int64_t queries = p->queries.max_length;
+  const int64_t keys = mha_min(p->keys.max_length, queries + p->window_left + p->window_right);
+  if (keys <= 1024 || p->bias.data != NULL) return 1;  // A part's lse could not hold a huge bias.
+  // A causal tile has half the keys, on average.
+  const int64_t wanted = (p->window_right == 1 && queries >= keys ? 2 : 1) * ctx->gpu.sm_count;
+  const int64_t parts = mha_min(wanted / count_items(p, 128), 3 * keys / queries);
+  return 2 * count_items(p, 128) > ctx->gpu.sm_count
+             ? 1
+             : (int32_t)mha_max(mha_min(parts, mha_min(keys / 512, kMostParts)), 1);
+}
+
+// Tuned on an H200, where an item takes as long as its queries and 64 more would. A smaller tile
+// leaves warpgroups free to begin the next item, which counts most where items are short.
+mha_hopper_cut mha_hopper_choose_cut(const mha_context* ctx, const mha_attention_problem* p,
+                                     mha_hopper_variant variant) {
+  const int32_t widest = 64 * MHA_HOPPER_GROUPS(mha_max32(p->dim, p->value_dim), variant);
+  if (p->batch_invariant) return (mha_hopper_cut){widest, 1};
+  mha_hopper_cut best = {128, count_parts(ctx, p)};
+  if (best.parts > 1) return best;
+  int64_t least = INT64_MAX;
+  for (int32_t tile = p->keys.max_length > 256 ? widest : 128; tile > 0; tile -= 64) {
+    const int64_t time = mha_ceil_div(count_items(p, tile), ctx->gpu.sm_count) * (tile + 64);
+    if (time < least) best.tile = tile;
+    least = mha_min(least, time);
+  }
+  return best;
 }
 
 int32_t mha_hopper_group_parts(const mha_context* ctx, const mha_attention_problem* problem,
@@ -213,5 +260,5 @@ mha_hopper_order mha_hopper_backward_order(const mha_context* ctx,
     const int64_t slots = mha_hopper_slots(problem, &problem->keys, key_tile);
     group = mha_max(mha_ceil_div(3 * blocks, steps), mha_ceil_div(2 * blocks, slots));
   }
-  return make_order(ctx, problem, &problem->keys, heads, key_tile, group);
+  return make_order(ctx, problem, &problem->keys, heads, (mha_hopper_cut){key_tile, 1}, group);
 }

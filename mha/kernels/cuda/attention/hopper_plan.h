@@ -5,6 +5,7 @@
 #include <cuda.h>
 
 #include "mha/kernels/attention.h"
+#include "mha/private/divider.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -32,6 +33,8 @@ mha_status mha_hopper_describe(mha_context* ctx, mha_dtype dtype, const mha_toke
 // a slot pair by pair. The first group is the incomplete one.
 typedef struct {
   uint32_t tickets;
+  int32_t tile;
+  int32_t parts;  // tickets for each item, which share out its keys
   uint32_t slots;
   uint32_t heads;
   uint32_t sequences;  // that take each head one after another, so that its bias stays in L2
@@ -39,12 +42,19 @@ typedef struct {
   uint32_t group;
   uint32_t missing;  // how many pairs the first group lacks
   uint32_t* next_ticket;
+  mha_divider by_tile, by_parts, by_heads, by_sequences, by_heads_per_kv_head;
+  mha_divider by_group, by_first_group, by_group_tickets;
 } mha_hopper_order;
+
+// How forward cuts its work: the queries in an item, and the parts of its keys.
+typedef struct {
+  int32_t tile, parts;
+} mha_hopper_cut;
 
 int64_t mha_hopper_slots(const mha_attention_problem* problem, const mha_token_layout* layout,
                          int32_t tile);
 mha_hopper_order mha_hopper_forward_order(const mha_context* ctx,
-                                          const mha_attention_problem* problem, int32_t query_tile);
+                                          const mha_attention_problem* problem, mha_hopper_cut cut);
 // For kernels with a block for each ticket.
 mha_hopper_order mha_hopper_plain_order(const mha_context* ctx,
                                         const mha_attention_problem* problem,
@@ -67,9 +77,22 @@ typedef enum {
   MHA_HOPPER_BIASED    // faster, for a 16-bit bias, a boolean mask, ALiBi, and forward's soft cap
 } mha_hopper_variant;
 
+// Forward's computing warpgroups. Narrow heads are bound by their exponentials, and gain from a
+// third.
+#define MHA_HOPPER_GROUPS(dim, variant) ((dim) <= 64 && (variant) != MHA_HOPPER_DROPOUT ? 3 : 2)
+
 enum { MHA_HOPPER_MAX_BIASED_DIM = 128 };  // Wider heads leave no room for a tile of the bias.
 
 mha_hopper_variant mha_hopper_variant_of(const mha_attention_problem* problem, bool backward);
+
+mha_hopper_cut mha_hopper_choose_cut(const mha_context* ctx, const mha_attention_problem* problem,
+                                     mha_hopper_variant variant);
+
+// Points the problem's results at scratch, where each part has its own run of the token axis.
+mha_status mha_hopper_take_parts(mha_context* ctx, int32_t parts, mha_attention_problem* problem);
+mha_status mha_hopper_merge_parts(mha_context* ctx, int32_t parts,
+                                  const mha_attention_problem* partial,
+                                  const mha_attention_problem* whole);
 
 // The biased variant takes no mask, and only a bias that the copy engine can read. Packing makes
 // one in scratch, and puts it in the place of the problem's bias and mask.

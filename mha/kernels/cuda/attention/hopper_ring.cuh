@@ -58,6 +58,11 @@ struct Ring {
     mbarrier_wait(&full[at.slot], at.lap);
   }
   __device__ __forceinline__ void release(Cursor<kSlots> at) { arrive(&empty[at.slot]); }
+  // For a slot that the copy engine refills. Without the fence, it can overtake the warp's loads.
+  __device__ __forceinline__ void release_after_loads(Cursor<kSlots> at) {
+    fence_async_shared();
+    release(at);
+  }
 
  private:
   static __device__ __forceinline__ void arrive(uint64_t* barrier) {

@@ -16,6 +16,7 @@ struct Work {
   int first;           // the tile's first token
   mha_interval steps;  // the tokens of the other side to go through, in whole tiles
   mha_interval clear;  // for a tile of keys: the steps that start in this range need no mask
+  int query_row;       // for a tile of queries: where it starts on the token axis of q
 };
 
 class WorkQueue {
@@ -65,22 +66,26 @@ __device__ __forceinline__ uint32_t draw_ticket(const mha_hopper_order& order, u
   return __shfl_sync(kAllLanes, ticket, 0);
 }
 
+__device__ __forceinline__ int whole_tiles_in(int tokens, const mha_hopper_order& order) {
+  return static_cast<int>(mha_quotient(tokens, order.by_tile));
+}
+
 // The first slot of a packed sequence.
-template <int kTile>
-__device__ __forceinline__ int first_slot(const mha_token_layout& layout, int batch) {
+__device__ __forceinline__ int first_slot(const mha_token_layout& layout,
+                                          const mha_hopper_order& order, int batch) {
   const int start = layout.offsets[batch * layout.offset_stride];
-  return min(max(start, 0), layout.rows) / kTile + batch;
+  return whole_tiles_in(min(max(start, 0), layout.rows), order) + batch;
 }
 
 // The last packed sequence that starts at or before a slot. The warp probes 32 places at a time.
-template <int kTile>
-__device__ __forceinline__ int find_sequence(const mha_token_layout& layout, int sequences,
+__device__ __forceinline__ int find_sequence(const mha_token_layout& layout,
+                                             const mha_hopper_order& order, int sequences,
                                              int slot) {
   int low = 0;
   for (int count = sequences; count > 1;) {
     const int stride = (count + 31) / 32;
     const int probe = lane_index() * stride;
-    const bool before = probe < count && first_slot<kTile>(layout, low + probe) <= slot;
+    const bool before = probe < count && first_slot(layout, order, low + probe) <= slot;
     const int skipped =
         (31 - __clz(static_cast<int>(__ballot_sync(kAllLanes, before) | 1))) * stride;
     low += skipped;
@@ -89,32 +94,33 @@ __device__ __forceinline__ int find_sequence(const mha_token_layout& layout, int
   return low;
 }
 
-// Fills in a ticket's sequence, head and first token. That token may lie outside the sequence.
-template <int kTile, bool kLastTileFirst>
+// Fills in an item's sequence, head and first token. That token may lie outside the sequence.
+template <bool kLastTileFirst>
 __device__ __forceinline__ Work find_work(const mha_attention_problem& p,
                                           const mha_token_layout& layout,
-                                          const mha_hopper_order& order, uint32_t ticket) {
-  const uint32_t padded = ticket + order.missing * order.slots;
-  const uint32_t group = padded / (order.group * order.slots);
+                                          const mha_hopper_order& order, uint32_t item) {
+  const uint32_t group = mha_quotient(item + order.missing * order.slots, order.by_group_tickets);
   const uint32_t width = group == 0 ? order.group - order.missing : order.group;
   const uint32_t first_pair = group == 0 ? 0 : group * order.group - order.missing;
-  const uint32_t within = ticket - first_pair * order.slots;
-  const uint32_t pair = first_pair + within % width;
-  int slot = static_cast<int>(kLastTileFirst ? order.slots - 1 - within / width : within / width);
-  const uint32_t run = pair / order.sequences;
-  int batch = static_cast<int>(run / order.heads + pair % order.sequences);
+  const uint32_t within = item - first_pair * order.slots;
+  const uint32_t round = mha_quotient(within, group == 0 ? order.by_first_group : order.by_group);
+  const uint32_t pair = first_pair + within - round * width;
+  const uint32_t run = mha_quotient(pair, order.by_sequences);
+  const uint32_t lap = mha_quotient(run, order.by_heads);
+  const uint32_t head = run - lap * order.heads;
+  int slot = static_cast<int>(kLastTileFirst ? order.slots - 1 - round : round);
+  int batch = static_cast<int>(lap + pair - run * order.sequences);
   if (layout.offsets != nullptr) {
-    batch = find_sequence<kTile>(layout, p.batch, slot);
-    slot -= first_slot<kTile>(layout, batch);
+    batch = find_sequence(layout, order, p.batch, slot);
+    slot -= first_slot(layout, order, batch);
   }
-  const bool inside = slot >= 0 && slot <= layout.max_length / kTile;
-  const int head = static_cast<int>(run % order.heads);
-  return {mha_sequence_of(&p, batch),
-          head,
-          head / order.heads_per_kv_head,
-          inside ? slot * kTile : layout.max_length,
-          {0, 0},
-          {0, 0}};
+  const bool inside = slot >= 0 && slot <= whole_tiles_in(layout.max_length, order);
+  Work work = {};
+  work.sequence = mha_sequence_of(&p, batch);
+  work.head = static_cast<int>(head);
+  work.kv_head = static_cast<int>(mha_quotient(head, order.by_heads_per_kv_head));
+  work.first = inside ? slot * order.tile : layout.max_length;
+  return work;
 }
 
 // The keys that some query of a tile may see.
@@ -156,6 +162,16 @@ __device__ __forceinline__ mha_interval whole_tiles(mha_interval tokens) {
   return {tokens.begin / kTile * kTile, (tokens.end + kTile - 1) / kTile * kTile};
 }
 
+// One part's share of the steps. A part that has none takes one that no query sees.
+template <int kKeys>
+__device__ __forceinline__ mha_interval share_of(mha_interval steps, const mha_hopper_order& order,
+                                                 int part) {
+  const int count = (steps.end - steps.begin) / kKeys;
+  const int each = static_cast<int>(mha_quotient(count + order.parts - 1, order.by_parts)) * kKeys;
+  const int begin = min(steps.begin + part * each, steps.end);
+  return {begin, max(min(begin + each, steps.end), begin + kKeys)};
+}
+
 // Draws tickets until one holds a tile of queries, and posts it or the end. A block's first ticket
 // is its own number.
 template <int kQueries, int kKeys, bool kGeneral>
@@ -163,6 +179,7 @@ __device__ __forceinline__ void post_queries(const mha_attention_problem& p,
                                              const mha_hopper_order& order, WorkQueue& queue,
                                              WorkQueue::Place at, bool is_first) {
   Work work = {};
+  int part = 0;
   do {
     const uint32_t ticket = is_first ? blockIdx.x : gridDim.x + draw_ticket(order, order.tickets);
     is_first = false;
@@ -170,14 +187,22 @@ __device__ __forceinline__ void post_queries(const mha_attention_problem& p,
       work.head = -1;
       break;
     }
-    work = find_work<kQueries, true>(p, p.queries, order, ticket);
+    const uint32_t item = mha_quotient(ticket, order.by_parts);
+    part = static_cast<int>(ticket - item * order.parts);
+    work = find_work<true>(p, p.queries, order, item);
   } while (work.first >= work.sequence.queries);
 
   if (work.head >= 0) {
-    const mha_interval keys = kGeneral ? windows_of_tile<kQueries>(p, work.sequence, work.first)
-                                       : keys_of_tile<kQueries>(p, work.sequence, work.first);
+    // To the computing warps, the sequence ends with the tile, and lies where the results go.
+    mha_sequence& s = work.sequence;
+    work.query_row = s.query_start + work.first;
+    s.queries = min(s.queries, work.first + order.tile);
+    s.query_start += part * p.queries.rows;
+    const mha_interval keys = kGeneral ? windows_of_tile<kQueries>(p, s, work.first)
+                                       : keys_of_tile<kQueries>(p, s, work.first);
     // Queries that see nothing take one step, all masked, and so need no path of their own.
-    work.steps = whole_tiles<kKeys>(keys.begin < keys.end ? keys : mha_interval{0, 1});
+    work.steps = share_of<kKeys>(
+        whole_tiles<kKeys>(keys.begin < keys.end ? keys : mha_interval{0, 1}), order, part);
   }
   queue.post(at, work);
 }
