@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
-#include <vector>
 
+#include "mha/private/context.h"
 #include "tests/simulator/simulator.h"
 #include "tests/support/gemm_oracle.h"
 #include "tests/support/inference_oracle.h"
@@ -38,6 +38,7 @@ enum {
   kResidual = 4,
   kMisaligned = 8,
   kOddOut = 16,
+  kOneRowRepeated = 32,  // which Hopper's copy engine cannot read
   kAll = kGated | kBias | kResidual
 };
 
@@ -63,6 +64,7 @@ void check_product(Tester& t, mha_dtype dtype, const Case& c) {
   args.weight = repack(t, dtype, clear);
   args.weight.out_features = c.out;
   args.x = t.input(dtype, {c.rows, c.in}, layout_if(kMisaligned));
+  if (c.flags & kOneRowRepeated) args.x.stride[0] = 0;
   const Shape shape = {c.rows, c.out / (args.gated ? 2 : 1)};
   args.out = t.output(dtype, shape, layout);
   if (c.flags & kBias) args.bias = t.input(c.rows % 2 ? MHA_F32 : dtype, {c.out});
@@ -83,24 +85,27 @@ void check_product(Tester& t, mha_dtype dtype, const Case& c) {
 using QuantizedLinear = BackendTest;
 MHA_ON_EVERY_BACKEND(QuantizedLinear);
 
+const Case kFewRows[] = {
+    {1, 16, 64, 64, 0},
+    {1, 40, 96, 32, kBias},
+    {2, 96, 576, 64, kAll},
+    {7, 72, 2688, 128, kResidual},
+    {8, 32, 4224, 128, kAll},
+    {9, 136, 160, 32, kBias},
+    {16, 24, 8192, 64, kResidual},
+    {16, 160, 384, 128, kGated},
+    {17, 48, 256, 128, kBias},
+    {32, 96, 224, 32, kAll},
+    {3, 48, 128, 64, kAll},
+    {4, 96, 192, 64, kAll | kOddOut},
+    {5, 40, 128, 32, kAll | kMisaligned | kOddOut},
+    {7, 96, 1120, 32, kAll | kOneRowRepeated},
+    {70, 40, 4224, 128, kBias | kOneRowRepeated},
+};
+
 TEST_P(QuantizedLinear, MatchesOracleWithFewRows) {
-  const Case cases[] = {
-      {1, 16, 64, 64, 0},
-      {1, 40, 96, 32, kBias},
-      {2, 96, 576, 64, kAll},
-      {7, 72, 2688, 128, kResidual},
-      {8, 32, 4224, 128, kAll},
-      {9, 136, 160, 32, kBias},
-      {16, 24, 8192, 64, kResidual},
-      {16, 160, 384, 128, kGated},
-      {17, 48, 256, 128, kBias},
-      {32, 96, 224, 32, kAll},
-      {3, 48, 128, 64, kAll},
-      {4, 96, 192, 64, kAll | kOddOut},
-      {5, 40, 128, 32, kAll | kMisaligned | kOddOut},
-  };
   for (mha_dtype dtype : kFloatTypes) {
-    for (const Case& c : cases) check_product(*this, dtype, c);
+    for (const Case& c : kFewRows) check_product(*this, dtype, c);
   }
 }
 
@@ -122,29 +127,24 @@ TEST_P(QuantizedLinear, MatchesOracleWithManyRows) {
   if (on_cpu()) check_product(*this, MHA_F32, {3, 264, 2176, 128, kBias | kResidual});
 }
 
-// Hopper's kernel picks its blocks by how they fill the SMs. These sizes give each shape of block
-// several waves, on the simulator's 4 SMs and on the 132 of an H100, and then split the last wave.
+// Hopper's kernel picks its blocks by how they fill the SMs. On four, these sizes give each shape
+// of block several waves, and the last three split a wave.
 TEST_P(QuantizedLinear, MatchesOracleWithEveryShapeOfBlock) {
   if (on_cpu()) GTEST_SKIP() << "the CPU has no blocks";
-  const std::vector<Case> simulated = {
-      {1153, 32, 32, 32, kAll},    {1033, 27, 32, 32, kBias | kResidual},
-      {773, 32, 32, 32, kGated},   {133, 800, 32, 32, kAll | kOddOut},
-      {193, 928, 32, 32, kAll},    {33, 1056, 32, 32, kResidual},
-      {33, 1184, 32, 32, kAll},    {73, 1056, 32, 32, kBias},
-      {393, 288, 32, 32, kAll},    {133, 1312, 32, 32, kAll},
-      {23, 1568, 1312, 32, kAll},  {73, 32, 2688, 128, kResidual},
-      {1153, 32, 2752, 64, kBias},
-  };
-  const std::vector<Case> real = {
-      {263, 5664, 32, 32, kAll},   {263, 8475, 32, 32, kBias | kResidual},
-      {323, 8480, 32, 32, kGated}, {323, 14112, 32, 32, kAll | kOddOut},
-      {683, 10944, 32, 32, kAll},  {143, 8480, 32, 32, kResidual},
-      {293, 8480, 32, 32, kAll},   {263, 13760, 32, 32, kBias},
-      {203, 21152, 32, 32, kAll},  {713, 16928, 32, 32, kAll},
-      {53, 32, 8192, 128, kAll},   {263, 1088, 2752, 64, kResidual},
+  ctx->gpu.sm_count = 4;
+  const Case cases[] = {
+      {33, 800, 32, 32, kAll},        {73, 795, 32, 32, kBias | kResidual},
+      {103, 800, 32, 32, kGated},     {1033, 32, 32, 32, kAll},
+      {1153, 32, 32, 32, kBias},      {323, 416, 32, 32, kAll | kOddOut},
+      {393, 416, 32, 32, kResidual},  {213, 800, 32, 32, kAll},
+      {183, 800, 32, 32, kBias},      {243, 800, 32, 32, kAll},
+      {33, 1056, 32, 32, kResidual},  {73, 1056, 32, 32, kBias},
+      {393, 288, 32, 32, kAll},       {583, 288, 32, 32, 0},
+      {1043, 288, 32, 32, kAll},      {23, 1568, 1312, 32, kAll},
+      {73, 32, 2688, 128, kResidual}, {833, 32, 4224, 64, kBias},
   };
   int turn = 0;
-  for (const Case& c : on_gpu() ? real : simulated) {
+  for (const Case& c : cases) {
     check_product(*this, ++turn % 2 == 0 ? MHA_F16 : MHA_BF16, c);
   }
 }
@@ -155,6 +155,7 @@ TEST_P(QuantizedLinear, RunsOnOlderGpus) {
     const mha::simulator::Pose pose(gpu);
     Tester older(backend);
     for (int64_t rows : {16, 70, 129}) check_product(older, MHA_BF16, {rows, 64, 192, 32, kAll});
+    for (const Case& c : kFewRows) check_product(older, MHA_F16, c);
   }
 }
 

@@ -416,7 +416,7 @@ TEST_P(Hopper, TensorMapRules) {
 }
 
 // In shared memory, behind the tiles.
-constexpr int kBarrierOffset = 32 * 1024;
+constexpr int kBarrierOffset = 40 * 1024;
 constexpr int kHopperShared = kBarrierOffset + 16;
 
 template <int kArrivals>
@@ -646,7 +646,12 @@ void Hopper::check_wgmma() {
 TEST_P(Hopper, Wgmma) { check_wgmma<f16, false, false, false, 80>(); }
 TEST_P(Hopper, WgmmaTransposedA) { check_wgmma<bf16, true, false, false, 32>(); }
 TEST_P(Hopper, WgmmaTransposedB) { check_wgmma<f16, false, true, false, 128>(); }
-TEST_P(Hopper, WgmmaFromRegisters) { check_wgmma<bf16, false, true, true, 64>(); }
+TEST_P(Hopper, WgmmaFromRegisters) {
+  check_wgmma<bf16, false, true, true, 64>();
+  check_wgmma<f16, false, false, true, 144>();
+  check_wgmma<bf16, false, false, true, 208>();
+  check_wgmma<f16, false, false, true, 224>();
+}
 
 MHA_ON_CUDA_BACKEND(Threads);
 MHA_ON_CUDA_BACKEND(Ampere);

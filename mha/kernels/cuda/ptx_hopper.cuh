@@ -234,16 +234,22 @@ __device__ __forceinline__ void wgmma_wait() {
 template <typename T, bool kTransposeA, bool kTransposeB, int kCount, typename A>
 __device__ __forceinline__ void wgmma(float (&d)[kCount], A a, uint64_t b, bool add) {
   static_assert(kCount == 16 || kCount == 32 || kCount == 40 || kCount == 48 || kCount == 64 ||
-                kCount == 80 || kCount == 88 || kCount == 96 || kCount == 128);
+                kCount == 72 || kCount == 80 || kCount == 88 || kCount == 96 || kCount == 104 ||
+                kCount == 112 || kCount == 128);
   MHA_WGMMA(32, MHA_TEXT_16, 16, 17, 18, 19, 20, 21, 22, MHA_REGS_16(0))
   MHA_WGMMA(64, MHA_TEXT_32, 32, 33, 34, 35, 36, 37, 38, MHA_REGS_32(0))
   MHA_WGMMA(80, MHA_TEXT_40, 40, 41, 42, 43, 44, 45, 46, MHA_REGS_32(0), MHA_REGS_8(32))
   MHA_WGMMA(96, MHA_TEXT_48, 48, 49, 50, 51, 52, 53, 54, MHA_REGS_32(0), MHA_REGS_16(32))
   MHA_WGMMA(128, MHA_TEXT_64, 64, 65, 66, 67, 68, 69, 70, MHA_REGS_64(0))
+  MHA_WGMMA(144, MHA_TEXT_72, 72, 73, 74, 75, 76, 77, 78, MHA_REGS_64(0), MHA_REGS_8(64))
   MHA_WGMMA(160, MHA_TEXT_80, 80, 81, 82, 83, 84, 85, 86, MHA_REGS_64(0), MHA_REGS_16(64))
   MHA_WGMMA(176, MHA_TEXT_88, 88, 89, 90, 91, 92, 93, 94, MHA_REGS_64(0), MHA_REGS_16(64),
             MHA_REGS_8(80))
   MHA_WGMMA(192, MHA_TEXT_96, 96, 97, 98, 99, 100, 101, 102, MHA_REGS_64(0), MHA_REGS_32(64))
+  MHA_WGMMA(208, MHA_TEXT_104, 104, 105, 106, 107, 108, 109, 110, MHA_REGS_64(0), MHA_REGS_32(64),
+            MHA_REGS_8(96))
+  MHA_WGMMA(224, MHA_TEXT_112, 112, 113, 114, 115, 116, 117, 118, MHA_REGS_64(0), MHA_REGS_32(64),
+            MHA_REGS_16(96))
   MHA_WGMMA(256, MHA_TEXT_128, 128, 129, 130, 131, 132, 133, 134, MHA_REGS_64(0), MHA_REGS_64(64))
 }
 

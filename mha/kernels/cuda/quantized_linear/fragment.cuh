@@ -66,11 +66,6 @@ class Group {
   Pair offset_[2];  // -(unit + zero_point)
 };
 
-// The fast forms are far more exact than a 16-bit result.
-__device__ __forceinline__ float fast_silu(float x) {
-  return x * fast_reciprocal(1.0F + fast_exp2(-kLog2E * x));
-}
-
 __device__ __forceinline__ const char* levels_of(const mha_packed_weight& w, int tile) {
   return reinterpret_cast<const char*>(w.levels) + int64_t{tile} * w.steps * kStepBytes;
 }

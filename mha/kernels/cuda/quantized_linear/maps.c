@@ -36,8 +36,8 @@ mha_status mha_quantized_describe(mha_context* ctx, const mha_quantized_product*
   const cuuint64_t shape[] = {(cuuint64_t)w->inputs, (cuuint64_t)p->rows, 1, 1};
   const cuuint64_t stride_bytes[] = {2 * (cuuint64_t)p->x.stride[0], 16, 16};
   // This also finds the driver's encoder.
-  MHA_TRY(
-      mha_cuda_describe_tiles(ctx, w->dtype, p->x.data, shape, stride_bytes, plan->rows, &maps->x));
+  MHA_TRY(mha_cuda_describe_tiles(ctx, w->dtype, p->x.data, shape, stride_bytes,
+                                  mha_quantized_block_rows(p, plan), &maps->x));
   MHA_TRY(describe_words(ctx, p, plan, w->levels, (cuuint64_t)w->steps * MHA_STEP_WORDS,
                          MHA_CHUNK_STEPS * MHA_STEP_WORDS, &maps->levels));
   return describe_words(ctx, p, plan, w->scales, (cuuint64_t)w->groups * MHA_TILE_FEATURES,

@@ -10,9 +10,9 @@
 extern "C" {
 #endif
 
-// A box is one chunk of the inputs: of plan->rows rows of x, or of plan->tiles tiles of the weight.
-// The weight's coordinates are a 32-bit word within a tile, and the tile. When gated, half of a
-// box's tiles are gates, and the tiles that they multiply follow them.
+// A box is one chunk of the inputs, of a block's rows of x or of its tiles of the weight. The
+// weight's coordinates are a 32-bit word within a tile, and the tile. When gated, half of a box's
+// tiles are gates, and the tiles that they multiply follow them.
 typedef struct {
   CUtensorMap x;  // in two boxes, one for each step
   CUtensorMap levels, scales;

@@ -4,20 +4,14 @@
 // weight into the registers that wgmma takes as its first operand, and x is the second. One more
 // warp has the copy engine stream x, levels and scales through a ring of stages, a chunk in each.
 // The ring runs on from one piece to the next.
+#ifndef MHA_KERNELS_CUDA_QUANTIZED_LINEAR_MANY_ROWS_CUH_
+#define MHA_KERNELS_CUDA_QUANTIZED_LINEAR_MANY_ROWS_CUH_
+
 #include "mha/kernels/cuda/launch.cuh"
 #include "mha/kernels/cuda/ptx_hopper.cuh"
-#include "mha/kernels/cuda/quantized_linear/maps.h"
-#include "mha/kernels/cuda/quantized_linear/piece.cuh"
+#include "mha/kernels/cuda/quantized_linear/output.cuh"
 
-namespace mha {
-namespace {
-
-struct ManyRowsParams {
-  mha_quantized_maps maps;
-  mha_quantized_product product;
-  Schedule schedule;
-  bool stores_vectors;
-};
+namespace mha::quantized {
 
 template <typename Element, int kTileCount, int kRowCount>
 struct ManyRows {
@@ -36,7 +30,7 @@ struct ManyRows {
     uint2 scales[kTiles * 4 * 8];  // [tiles, groups in a chunk, 8]
   };
 
-  // With more, the first stage arrives later.
+  // More than four gain nothing.
   static constexpr int kStages = 4 * sizeof(Stage) < 227 * 1024 ? 4 : 3;
 
   struct Shared {
@@ -44,45 +38,40 @@ struct ManyRows {
     uint64_t full[kStages], empty[kStages];
   };
 
-  // A place in the ring.
-  struct Cursor {
-    __device__ __forceinline__ Stage& stage() const {
-      return shared_memory<Shared>()->stages[index];
+  struct Cursor : RingCursor<kStages> {
+    __device__ __forceinline__ Stage& data() const {
+      return shared_memory<Shared>()->stages[this->stage];
     }
     __device__ __forceinline__ uint64_t* full() const {
-      return &shared_memory<Shared>()->full[index];
+      return &shared_memory<Shared>()->full[this->stage];
     }
     __device__ __forceinline__ uint64_t* empty() const {
-      return &shared_memory<Shared>()->empty[index];
+      return &shared_memory<Shared>()->empty[this->stage];
     }
-    __device__ __forceinline__ void advance() {
-      index = index == kStages - 1 ? 0 : index + 1;
-      parity ^= index == 0;
-    }
-    int index = 0;
-    uint32_t parity = 0;
   };
 };
 
 // The work of the loading warp.
 template <typename C>
-__device__ __forceinline__ void load_pieces(const ManyRowsParams& params) {
-  const mha_quantized_maps& maps = params.maps;
-  const int groups = MHA_CHUNK_INPUTS >> params.product.weight.group_shift;
-  const int tiles = C::kTiles >> params.product.gated;
-  const int bytes = offsetof(typename C::Stage, scales) + C::kTiles * groups * kGroupBytes;
+__device__ __forceinline__ void load_pieces(const QuantizedJob& job) {
+  const mha_quantized_maps& maps = job.maps;
+  const int groups = MHA_CHUNK_INPUTS >> job.product.weight.group_shift;
+  const int tiles = C::kTiles >> job.product.gated;
+  const int bytes = 2 * MHA_CHUNK_INPUTS * job.schedule.block_rows +
+                    C::kTiles * (MHA_CHUNK_STEPS * kStepBytes + groups * kGroupBytes);
   typename C::Cursor at;
   prefetch_tensor_map(&maps.x);
   prefetch_tensor_map(&maps.levels);
   prefetch_tensor_map(&maps.scales);
 #pragma unroll 1
-  for (unsigned index = blockIdx.x; index < params.schedule.pieces; index += gridDim.x) {
-    const Piece piece(params.schedule, index);
+  for (unsigned index = blockIdx.x; index < job.schedule.pieces; index += gridDim.x) {
+    const Piece piece(job.schedule, index);
     const int tile = piece.strip * tiles;
     if (index == blockIdx.x) wait_for_previous_kernel();
 #pragma unroll 1
-    for (int chunk = piece.first_chunk; chunk < piece.first_chunk + piece.chunks; ++chunk) {
-      typename C::Stage& stage = at.stage();
+    for (int i = 0; i < piece.chunks.count; ++i) {
+      const int chunk = piece.chunks.first + i;
+      typename C::Stage& stage = at.data();
       mbarrier_wait(at.empty(), at.parity ^ 1);
       if (elect_one()) {
         mbarrier_arrive_and_expect(at.full(), bytes);
@@ -93,7 +82,7 @@ __device__ __forceinline__ void load_pieces(const ManyRowsParams& params) {
 #pragma unroll
         for (int step = 0; step < MHA_CHUNK_STEPS; ++step) {
           tma_load(stage.x[step], &maps.x, chunk * MHA_CHUNK_INPUTS + step * MHA_STEP_INPUTS,
-                   piece.row_block * C::kRows, 0, 0, at.full());
+                   piece.first_row, 0, 0, at.full());
         }
       }
       at.advance();
@@ -161,21 +150,21 @@ __device__ __forceinline__ void sum_chunks(int chunks, typename C::Cursor& at,
   uint32_t even[4][4];
   uint32_t odd[4][4];
   mbarrier_wait(at.full(), at.parity);
-  weight.read(at.stage(), 0);
+  weight.read(at.data(), 0);
 #pragma unroll 1
   for (int chunk = 0; chunk < chunks; ++chunk) {
     weight.expand(even);
-    weight.read(at.stage(), 1);
-    start_step<typename C::T>(sums, even, at.stage().x[0]);
+    weight.read(at.data(), 1);
+    start_step<typename C::T>(sums, even, at.data().x[0]);
     wgmma_wait<1>();
     if (chunk > 0 && releases) mbarrier_arrive(previous.empty());
     weight.expand(odd);
     previous = at;
     at.advance();
-    start_step<typename C::T>(sums, odd, previous.stage().x[1]);
+    start_step<typename C::T>(sums, odd, previous.data().x[1]);
     if (chunk + 1 < chunks) {
       mbarrier_wait(at.full(), at.parity);
-      weight.read(at.stage(), 0);
+      weight.read(at.data(), 0);
     }
     wgmma_wait<1>();
   }
@@ -187,33 +176,32 @@ __device__ __forceinline__ void sum_chunks(int chunks, typename C::Cursor& at,
 
 // The work of the other warps.
 template <typename C>
-__device__ __forceinline__ void multiply_pieces(const ManyRowsParams& params, int warp) {
-  const mha_quantized_product& p = params.product;
+__device__ __forceinline__ void multiply_pieces(const QuantizedJob& job, int warp) {
+  const mha_quantized_product& p = job.product;
   const LanePlace<C::kTiles> place(p.gated, warp);
   StepReader<C> weight(place, p.weight.group_shift);
   typename C::Cursor at;
   wait_for_previous_kernel();
 #pragma unroll 1
-  for (unsigned index = blockIdx.x; index < params.schedule.pieces; index += gridDim.x) {
-    const Piece piece(params.schedule, index);
-    const int column = piece.strip * (C::kTiles * MHA_TILE_FEATURES >> p.gated) + place.column;
-    const ColumnPair<typename C::T> columns(p, params.stores_vectors, column);
+  for (unsigned index = blockIdx.x; index < job.schedule.pieces; index += gridDim.x) {
+    const Piece piece(job.schedule, index);
+    const ColumnPair<typename C::T> columns(job, piece, place.column(p.gated, piece));
     float sums[C::kRows / 2] = {};
-    sum_chunks<C>(piece.chunks, at, weight, sums);
-    if (piece.split_item < 0 || merge_splits<C::kTiles>(params.schedule, piece, warp, sums)) {
-      columns.store(piece.row_block * C::kRows, sums);
+    sum_chunks<C>(piece.chunks.count, at, weight, sums);
+    if (merge_splits<C::kTiles>(job.schedule, piece, warp, sums)) {
+      columns.store(sums);
     }
   }
 }
 
 template <typename C>
 __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
-    many_rows_kernel(const __grid_constant__ ManyRowsParams params) {
+    many_rows_kernel(const __grid_constant__ QuantizedJob job) {
   if constexpr (kHasWgmma) {
-    if (threadIdx.x < C::kStages) {
+    if (threadIdx.x == 0) {
       auto& shared = *shared_memory<typename C::Shared>();
-      mbarrier_init(&shared.full[threadIdx.x], 1);
-      mbarrier_init(&shared.empty[threadIdx.x], C::kTiles);
+      for (uint64_t& full : shared.full) mbarrier_init(&full, 1);
+      for (uint64_t& empty : shared.empty) mbarrier_init(&empty, C::kTiles);
       fence_async_shared();
     }
     __syncthreads();
@@ -221,60 +209,36 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
     const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
     if (warp >= C::kTiles) {
       if constexpr (C::kIsTall) shrink_registers<32>();
-      if (warp == C::kTiles) load_pieces<C>(params);
+      if (warp == C::kTiles) load_pieces<C>(job);
     } else {
       if constexpr (C::kIsTall) grow_registers<C::kTiles == 8 ? 232 : 160>();
-      multiply_pieces<C>(params, warp);
+      multiply_pieces<C>(job, warp);
     }
   }
-}
-
-mha_status make_schedule(mha_context* ctx, const mha_quantized_product& p,
-                         const mha_quantized_plan& plan, Schedule* s) {
-  s->row_blocks = mha_ceil_div(p.rows, plan.rows);
-  const unsigned items = mha_ceil_div(p.weight.tiles, plan.tiles) * s->row_blocks;
-  const unsigned chunks = mha_ceil_div(p.weight.steps, MHA_CHUNK_STEPS);
-  s->splits = plan.splits;
-  s->split_items = plan.splits > 1 ? items % ctx->gpu.sm_count : 0;
-  s->whole_items = items - s->split_items;
-  s->pieces = s->whole_items + s->split_items * s->splits;
-  s->split_chunks = chunks / s->splits;
-  s->longer_splits = chunks % s->splits;
-  s->arrivals = ctx->counters;
-  if (s->split_items == 0) return MHA_OK;
-  const size_t piece_bytes = sizeof(float) * plan.rows * plan.tiles * MHA_TILE_FEATURES;
-  void* partial_sums = nullptr;
-  MHA_TRY(mha_scratch_take(ctx, piece_bytes * s->split_items * s->splits, &partial_sums));
-  s->partial_sums = static_cast<float4*>(partial_sums);
-  return MHA_OK;
 }
 
 template <typename C>
 mha_status launch_many_rows(mha_context* ctx, const mha_quantized_product& p,
                             const mha_quantized_plan& plan) {
-  ManyRowsParams params = {};
-  params.product = p;
-  params.stores_vectors = plan.stores_vectors;
-  MHA_TRY(make_schedule(ctx, p, plan, &params.schedule));
-  MHA_TRY(mha_quantized_describe(ctx, &p, &plan, &params.maps));
-  const dim3 grid(mha_min(params.schedule.pieces, ctx->gpu.sm_count));
+  QuantizedJob job = {};
+  MHA_TRY(prepare_job(ctx, p, plan, &job));
+  const dim3 grid(mha_min(job.schedule.pieces, ctx->gpu.sm_count));
   return launch(ctx, many_rows_kernel<C>, {grid, C::kThreads, sizeof(typename C::Shared), true},
-                params);
+                job);
 }
 
-}  // namespace
-}  // namespace mha
-
-mha_status mha_quantized_many_rows(mha_context* ctx, const mha_quantized_product* p,
-                                   const mha_quantized_plan* plan) {
-  using namespace mha;
-  return with_half_type(ctx, p->weight.dtype, [&](auto zero) {
-#define MHA_SHAPE(kTiles, kRows, chunk_ns)                                                \
-  if (plan->tiles == (kTiles) && plan->rows == (kRows)) {                                 \
-    return launch_many_rows<ManyRows<decltype(zero), (kTiles), (kRows)>>(ctx, *p, *plan); \
+template <typename T>
+mha_status many_rows(mha_context* ctx, const mha_quantized_product& p,
+                     const mha_quantized_plan& plan) {
+#define MHA_SHAPE(kTiles, kRows, chunk_ns)                                 \
+  if (plan.tiles == (kTiles) && plan.rows == (kRows)) {                    \
+    return launch_many_rows<ManyRows<T, (kTiles), (kRows)>>(ctx, p, plan); \
   }
-    MHA_MANY_ROWS_SHAPES(MHA_SHAPE)
+  MHA_MANY_ROWS_SHAPES(MHA_SHAPE)
 #undef MHA_SHAPE
-    return mha_context_fail(ctx, MHA_UNSUPPORTED, "no kernel has blocks of this shape");
-  });
+  return mha_context_fail(ctx, MHA_UNSUPPORTED, "no kernel has blocks of this shape");
 }
+
+}  // namespace mha::quantized
+
+#endif  // MHA_KERNELS_CUDA_QUANTIZED_LINEAR_MANY_ROWS_CUH_

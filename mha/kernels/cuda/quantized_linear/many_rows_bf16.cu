@@ -1,0 +1,6 @@
+#include "mha/kernels/cuda/quantized_linear/many_rows.cuh"
+
+#ifndef MHA_WITHOUT_BF16
+template mha_status mha::quantized::many_rows<mha::bf16>(mha_context*, const mha_quantized_product&,
+                                                         const mha_quantized_plan&);
+#endif
