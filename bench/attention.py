@@ -291,6 +291,9 @@ def _models() -> list[Attention]:
         shape(batch=2, length=4096, heads=32, kv_heads=8, dim=128, causal=True),  # Llama 3
         shape(batch=4, length=2048, heads=28, kv_heads=4, dim=128, causal=True),  # Qwen2
         shape(batch=1, length=1000, heads=32, kv_heads=8, dim=128, causal=True),  # one prompt
+        shape(batch=1, length=512, heads=12, dim=64),  # BERT, one request
+        shape(batch=8, length=4096, keys=77, heads=10, dim=64),  # SDXL, onto the text
+        shape(batch=1, length=64, keys=8192, heads=16, dim=128),  # a chunk after a long history
         shape(batch=16, length=2048, heads=16, dim=128, causal=True, packed=True),
         shape(batch=64, length=512, heads=32, dim=64, packed=True),
     ]
@@ -308,6 +311,7 @@ def _features() -> list[Attention]:
         shape(batch=32, length=512, heads=16, dim=64, padded=True, dropout=0.1, peers=("cudnn",)),
         shape(batch=8, length=2048, heads=16, dim=128, dropout=0.125),
         shape(batch=16, length=1024, heads=16, dim=64, bias="fixed", peers=masked),
+        shape(batch=4, length=2048, heads=16, dim=128, bias="fixed", peers=masked),
         shape(batch=16, length=1024, heads=16, dim=64, bias="learned", peers=masked),
         shape(batch=4, length=2048, heads=16, dim=128, bias="learned", peers=masked),
         shape(batch=2, length=2048, heads=16, dim=64, dtype=torch.float32, peers=("efficient",)),

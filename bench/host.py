@@ -33,9 +33,10 @@ def _c_calls() -> Any:
         sources = [str(ROOT / "bench/host_calls.c"), capi.library()._name]
         flags = ["-std=c11", "-O2", "-shared", "-fPIC", f"-I{ROOT}"]
         subprocess.run(["cc", *flags, *sources, "-o", library.name], check=True)
-        function = ctypes.CDLL(library.name).bench_attention_calls
-    function.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_int64] * 6
-    return function
+        calls = ctypes.CDLL(library.name)
+    calls.bench_attention_calls.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_int64] * 6
+    calls.bench_bare_launches.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_int64]
+    return calls
 
 
 @functools.cache
@@ -60,6 +61,8 @@ class HostTime(Case):
         contenders: Contenders = {US: lambda: self._from_c(self.new_shapes)}
         if self.new_shapes:
             contenders["one shape"] = lambda: self._from_c(False)
+        else:
+            contenders["bare launch"] = self._bare_launches
         if self.language == "Python":
             contenders = {
                 name: functools.partial(self._from_python, space.scaled_dot_product_attention)
@@ -75,6 +78,8 @@ class HostTime(Case):
 
     def time(self, calls: timing.Calls, repeats: int) -> dict[Any, Notes]:
         drain = torch.cuda.synchronize if self.device == "cuda" else None
+        # A round from C is so short that a few of them would only see the processor wake up.
+        repeats *= 20 if self.language == "C" else 1
         return timing.on_host(calls, repeats, between=drain, count=self.calls)
 
     def _from_c(self, new_shapes: bool) -> Passes:
@@ -83,13 +88,23 @@ class HostTime(Case):
 
         def run(backward: bool) -> Sequence[Tensor]:
             shapes = (self.calls, _LENGTH, new_shapes, next(lengths))
-            capi.check(ctx, _c_calls()(ctx, memory.data_ptr(), _ROW_BYTES, *shapes, backward))
+            calls = _c_calls().bench_attention_calls
+            capi.check(ctx, calls(ctx, memory.data_ptr(), _ROW_BYTES, *shapes, backward))
             return []
 
         if self.device == "cuda":
             stream = torch.cuda.current_stream().cuda_stream
             capi.check(ctx, capi.mha_context_set_stream(ctx, stream))
         return {"forward": lambda: run(False), "backward": lambda: run(True)}
+
+    def _bare_launches(self) -> Passes:
+        ctx, state = _context(self.device), torch.zeros(2, dtype=torch.int64, device=self.device)
+
+        def run() -> Sequence[Tensor]:
+            capi.check(ctx, _c_calls().bench_bare_launches(ctx, state.data_ptr(), self.calls))
+            return []
+
+        return {"forward": run}
 
     def _from_python(self, sdpa: Callable[..., Tensor]) -> Passes:
         q, k, v, grad = self.random(4, 1, 2, _LENGTH, 64)

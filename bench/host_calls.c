@@ -1,7 +1,14 @@
 // A run of attention calls from C. bench/host.py loads it as a library and holds the clock.
 #include "mha/layers/attention.h"
+#include "mha/layers/dropout.h"
 
 enum { kHeads = 2, kDim = 64 };
+
+// The least that a call can cost: one kernel with a few bytes of arguments, and nothing to check.
+mha_status bench_bare_launches(mha_context* ctx, uint64_t* state, int64_t calls) {
+  for (int64_t i = 0; i < calls; ++i) MHA_TRY(mha_dropout_advance_rng(ctx, state, 1));
+  return MHA_OK;
+}
 
 // `memory` has nine rows of `row_bytes`, one for each tensor. Call i has queries + i * step
 // queries.

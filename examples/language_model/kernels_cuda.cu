@@ -1,7 +1,8 @@
-// One thread for each item of kernels.h. mha::launch queues a kernel on the context's stream, as
-// <<<grid, threads, 0, mha_context_stream(ctx)>>> would, and also works in the tests' simulator.
+// One thread for each item of kernels.h, queued on the context's stream. <<<...>>> would do as well
+// as cudaLaunchKernelExC, except in the tests' simulator.
+#include <cuda_runtime.h>
+
 #include "examples/language_model/kernels.h"
-#include "mha/kernels/cuda/launch.cuh"
 
 namespace {
 
@@ -42,8 +43,18 @@ __global__ void item_kernel(const Items<Args> items) {
 
 template <typename Args, void (*kItem)(const Args*, int64_t)>
 mha_status for_each_item(mha_context* ctx, const Args* args, int64_t count) {
-  const dim3 grid(static_cast<unsigned>((count + kThreads - 1) / kThreads));
-  return mha::launch(ctx, item_kernel<Args, kItem>, {grid, kThreads}, Items<Args>{*args, count});
+  if (count == 0 || mha_scratch_is_measuring(ctx)) return MHA_OK;
+  cudaLaunchConfig_t config = {};
+  config.gridDim = dim3(static_cast<unsigned>((count + kThreads - 1) / kThreads));
+  config.blockDim = dim3(kThreads);
+  config.stream = static_cast<cudaStream_t>(mha_context_stream(ctx));
+  Items<Args> items = {*args, count};
+  void* arguments[] = {&items};
+  const cudaError_t error = cudaLaunchKernelExC(
+      &config, reinterpret_cast<const void*>(item_kernel<Args, kItem>), arguments);
+  if (error == cudaSuccess) return MHA_OK;
+  return mha_context_fail(ctx, MHA_DEVICE_ERROR, "launching a kernel: %s",
+                          cudaGetErrorString(error));
 }
 
 }  // namespace

@@ -247,3 +247,16 @@ def test_capture_needs_no_warm_up():
     x.normal_()
     graph.replay()
     assert torch.equal(out, sdpa(x, x, x))
+
+
+@pytest.mark.cuda
+def test_a_call_gets_the_scratch_that_it_could_do_without():
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("only Hopper cuts keys into parts")
+    q, k = (torch.randn(1, 2, length, 64, device="cuda").half() for length in (64, 8192))
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    out = sdpa(q, k, k)
+    assert torch.cuda.max_memory_allocated() - before > 8 * out.nbytes
+    expected = functional.scaled_dot_product_attention(q, k, k)
+    torch.testing.assert_close(out, expected, atol=1e-3, rtol=1e-2)

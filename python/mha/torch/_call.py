@@ -178,13 +178,17 @@ class Call:
         self.arguments = Arguments(kinds, structs)
         self.device = _common_device(structs)
         self._scratch_bytes = 0
+        # On a GPU, a call that is offered too little may take a slower way and not complain.
+        self._is_measured = self.device == _context.CPU
 
     def __call__(self, late: Iterable[int]) -> None:
         """Runs with these addresses and LATE values, in the order of the fields."""
         context = _context.current(self.device)
         _block, structs = self.arguments.fill(late)
+        if not self._is_measured:
+            self._measure(context.handle, structs)
         status = self._run(context, structs)
-        # The first run learns what scratch it needs so: a shortfall is found before any launch.
+        # A shortfall is found before any launch. Other addresses may need more than those measured.
         if status == capi.MHA_OUT_OF_MEMORY:
             self._measure(context.handle, structs)
             status = self._run(context, structs)
@@ -210,6 +214,7 @@ class Call:
             needed = capi.mha_scratch_end_measuring(ctx)
         capi.check(ctx, status)
         self._scratch_bytes = max(self._scratch_bytes, needed)
+        self._is_measured = True
 
 
 _Value = TypeVar("_Value")
