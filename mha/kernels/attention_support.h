@@ -94,6 +94,19 @@ MHA_INLINE float mha_sink_term(const mha_attention_problem* p, int32_t head, flo
   return sink == -INFINITY ? 0.0F : -expf(sink - lse) * delta;
 }
 
+// The gradient of a bias that all of a query's scores share. Only the sink and lse can tell that
+// it is there, so the scores' own gradients cancel, and their sum keeps the rounding errors of all.
+// With a sink of share s the answer is d_lse + s * delta, which in turn fails as s nears 1. The
+// error that a rounded `out` puts into delta enters that s times and the sum s - 1 times, so this
+// mix of the two has none of it.
+MHA_INLINE float mha_row_bias_gradient(const mha_attention_problem* p, int32_t head, float lse,
+                                       float d_lse, float delta, float sum_over_scores) {
+  if (lse == -INFINITY) return 0.0F;
+  if (p->sinks.data == NULL) return d_lse;
+  const float s = expf(((const float*)p->sinks.data)[head * p->sinks.head] - lse);
+  return s * sum_over_scores + (1.0F - s) * (d_lse + s * delta);
+}
+
 // Fills the problem's key_ranges, key_bits and bias_shift, where it has them, and clears padding.
 typedef mha_status mha_attention_prepare_kernel(mha_context* ctx, const mha_attention_problem* p,
                                                 const mha_padded_outputs* outputs);
@@ -110,6 +123,14 @@ typedef mha_status mha_attention_sink_terms_kernel(mha_context* ctx, const mha_a
                                                    const mha_attention_gradients* grads,
                                                    const mha_row_view* terms);
 mha_attention_sink_terms_kernel mha_attention_sink_terms_cpu, mha_attention_sink_terms_cuda;
+
+// Replaces each query's float in `rows`, the sum over its scores, by mha_row_bias_gradient.
+mha_status mha_attention_row_bias_cpu(mha_context* ctx, const mha_attention_problem* p,
+                                      const mha_attention_gradients* grads,
+                                      const mha_score_view* rows);
+mha_status mha_attention_row_bias_cuda(mha_context* ctx, const mha_attention_problem* p,
+                                       const mha_attention_gradients* grads,
+                                       const mha_score_view* rows);
 
 // Sums `from`, in a fixed order, over the axes where `to` has extent 1. Both have rank 4, and an
 // absent `from` sums to 0.

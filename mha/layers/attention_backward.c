@@ -43,18 +43,30 @@ static mha_tensor with_rank_4(const mha_tensor* t) {
   return mha_tensor_broadcast(*t, 4, shape);
 }
 
+static bool is_shared(const mha_attention_problem* p, const int64_t* bias_shape) {
+  return bias_shape[0] < p->batch || bias_shape[1] < p->heads ||
+         bias_shape[2] < p->queries.max_length || bias_shape[3] < p->keys.max_length;
+}
+
+// Whether all the scores of a query share the bias. Its gradient is then staged for each query, by
+// mha_row_bias_gradient, which needs the family's sum only if there are sinks.
+static bool is_row_bias(const route* r) { return r->wanted.shape[3] == 1; }
+
 static mha_status route_bias(mha_context* ctx, const mha_attention_call* call, route* r,
                              mha_attention_gradients* g) {
   const mha_attention_problem* p = &call->problem;
-  const bool accumulate = call->grads->accumulate;
   r->written = r->wanted = with_rank_4(&call->grads->bias);
   const int64_t* own = r->wanted.shape;
-  const int64_t scores[] = {p->batch, p->heads, p->queries.max_length, p->keys.max_length};
-  for (int axis = 0; axis < 4; ++axis) g->bias_is_shared |= own[axis] < scores[axis];
-  if (accumulate || (g->bias_is_shared && r->wanted.dtype != MHA_F32)) {
+  if (is_row_bias(r)) {
+    const int64_t rows[] = {p->batch, p->heads, mha_max(own[2], p->queries.max_length), 1};
+    MHA_TRY(stage(ctx, r, MHA_F32, rows));
+  } else if (call->grads->accumulate || (is_shared(p, own) && r->wanted.dtype != MHA_F32)) {
     MHA_TRY(stage(ctx, r, MHA_F32, own));
   }
-  g->bias = mha_score_view_of(&r->written, 4);
+  if (!is_row_bias(r) || mha_is_present(&call->args->sinks)) {
+    g->bias = mha_score_view_of(&r->written, 4);
+    g->bias_is_shared = is_shared(p, r->written.shape);
+  }
   return mha_attention_zero(ctx, &r->written);
 }
 
@@ -70,6 +82,19 @@ static mha_status find_sink_gradient(mha_context* ctx, const mha_attention_call*
   const mha_tensor from = with_rank_4(&terms);
   const mha_tensor to = mha_tensor_transpose(with_rank_4(&call->grads->sinks), 2, 3);
   return mha_attention_sum(ctx, &to, &from, call->grads->accumulate);
+}
+
+static mha_status run_family(mha_context* ctx, const mha_family* family,
+                             const mha_attention_problem* p, const mha_attention_gradients* g,
+                             const mha_tensor* bias_gradient) {
+  if (g->q.data == NULL && g->k.data == NULL && g->v.data == NULL && g->bias.data == NULL) {
+    return MHA_OK;
+  }
+  // The CPU adds in a fixed order anyway.
+  if (g->bias_is_shared && p->deterministic && family->id != MHA_ATTENTION_CPU) {
+    return mha_attention_backward_in_order(ctx, family, p, g, bias_gradient);
+  }
+  return family->backward(ctx, p, g);
 }
 
 mha_status mha_attention_run_backward(mha_context* ctx, const void* user) {
@@ -96,13 +121,11 @@ mha_status mha_attention_run_backward(mha_context* ctx, const void* user) {
   MHA_TRY(mha_attention_prepare(ctx, &p, &outputs, true));
   const mha_family* family = NULL;
   MHA_TRY(mha_attention_choose(ctx, call, &p, &g, &family));
-  if (g.q.data == NULL && g.k.data == NULL && g.v.data == NULL && g.bias.data == NULL)
-    return MHA_OK;
-  // The CPU adds in a fixed order anyway.
-  if (g.bias_is_shared && p.deterministic && family->id != MHA_ATTENTION_CPU) {
-    MHA_TRY(mha_attention_backward_in_order(ctx, family, &p, &g, &routes[kBias].written));
-  } else {
-    MHA_TRY(family->backward(ctx, &p, &g));
+  MHA_TRY(run_family(ctx, family, &p, &g, &routes[kBias].written));
+  if (mha_is_present(&grads->bias) && is_row_bias(&routes[kBias])) {
+    const mha_score_view rows = mha_score_view_of(&routes[kBias].written, 4);
+    MHA_TRY(MHA_ON_DEVICE(ctx, mha_attention_row_bias_cpu, mha_attention_row_bias_cuda)(
+        ctx, &call->problem, &g, &rows));
   }
 
   for (const route* r = routes; r < routes + kRoutes; ++r) {

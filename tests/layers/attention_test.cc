@@ -120,6 +120,24 @@ TEST_P(Attention, GradientOfAScalarBias) {
             "dtype=bf16 causal deterministic");
 }
 
+TEST_P(Attention, GradientOfABiasThatARowShares) {
+  check_all({"bias=bhq1 d_lse lengths", "bias=h11 sinks d_lse dropout=0.3 packed deterministic",
+             "bias=q1 sinks bias_hides=huge accumulate", "bias=1 bias_hides=inf grads=b"},
+            "batch=3 queries=20 keys=70 dim=8");
+}
+
+// Up to 300,000 gradients of scores go into one number, and cancel but for d_lse and the sinks.
+TEST_P(Attention, GradientOfARowsBiasKeepsFp32Accuracy) {
+  check_all({"seed=22165 queries=385 dim=32 batch=1 heads=2 layout=time_major window_left=233 "
+             "key_mask=holes bias=11 bias_f32 batch_invariant weights",
+             "seed=24079 queries=386 dim=55 heads=1 layout=time_major mask=bhqk scale=0.3 "
+             "bias=bh11 d_lse",
+             "seed=24420 queries=96 keys=66 dim=16 packed bias=1 bias_f32 bias_hides=inf d_lse",
+             "seed=34708 queries=383 batch=1 heads=1 layout=offset bias=11 bias_hides=huge",
+             "seed=40879 queries=191 keys=384 dim=32 scale=0.3 alibi sinks bias=1"},
+            "dtype=f32 kv_heads=1");
+}
+
 TEST_P(Attention, BiasThatHides) {
   check_all({"bias_hides=inf", "bias_hides=huge", "bias_hides=huge bias_f32 causal",
              "bias_hides=huge dtype=f16 sinks", "bias_hides=huge dtype=f32 key_mask=holes"},

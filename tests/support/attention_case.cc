@@ -446,8 +446,7 @@ testing::AssertionResult AttentionCase::check(bool with_backward) {
                  {"grads.q", grads.q, &R::d_q, kGradient, by_scale * largest_of(in.k)},
                  {"grads.k", grads.k, &R::d_k, kGradient, by_scale * largest_of(in.q)},
                  {"grads.v", grads.v, &R::d_v, kGradient, 0.1 * largest_of(in.d_out)},
-                 {"grads.bias", grads.bias, &R::d_bias, kGradient,
-                  std::sqrt(largest_of(exact.squared_bias_terms))},
+                 {"grads.bias", grads.bias, &R::d_bias, kGradient, term},
                  {"grads.sinks", grads.sinks, &R::d_sinks, kGradient, std::max(term, 1.0)}};
 
   // Backward reads forward's rounded out, and that alone causes an error which no kernel can avoid.

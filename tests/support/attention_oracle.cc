@@ -152,11 +152,9 @@ void Query::backward(AttentionResults* results) const {
     add_multiple(row_of(results->d_k, s_.keys, key.j, kv_head_), d_dot,
                  row_of(in_.q, s_.queries, i_, h_), dim);
     add_multiple(row_of(results->d_v, s_.keys, key.j, kv_head_), weight, d_out, width);
-    const double term = key.p * std::max(std::fabs(d_p), std::fabs(delta));
-    results->largest_term = std::max(results->largest_term, term);
-    if (!in_.bias.present()) continue;
-    results->d_bias(b_, h_, i_, key.j) += d_score;
-    results->squared_bias_terms(b_, h_, i_, key.j) += term * term;
+    if (in_.bias.present()) results->d_bias(b_, h_, i_, key.j) += d_score;
+    results->largest_term =
+        std::max(results->largest_term, key.p * std::max(std::fabs(d_p), std::fabs(delta)));
   }
 }
 
@@ -171,7 +169,7 @@ AttentionResults attention_oracle(const AttentionInputs& in, const Rounding& rou
   results.d_q = zeros_like(in.q);
   results.d_k = zeros_like(in.k);
   results.d_v = zeros_like(in.v);
-  results.d_bias = results.squared_bias_terms = zeros_like(in.bias);
+  results.d_bias = zeros_like(in.bias);
   results.d_sinks = zeros_like(in.sinks);
   for (size_t batch = 0; batch < in.sequences.size(); ++batch) {
     for (int64_t head = 0; head < n[2]; ++head) {

@@ -42,8 +42,6 @@ struct AttentionResults {
   Array d_q, d_k, d_v, d_bias, d_sinks;
   // Each gradient of a score is a difference. This is the largest of its two terms.
   double largest_term = 0;
-  // An element of d_bias sums many such differences. These are the sums of their terms' squares.
-  Array squared_bias_terms;
 };
 
 AttentionResults attention_oracle(const AttentionInputs& in, const Rounding& round = Rounding());

@@ -100,6 +100,24 @@ mha_status mha_attention_sink_terms_cpu(mha_context* ctx, const mha_attention_pr
   return MHA_OK;
 }
 
+mha_status mha_attention_row_bias_cpu(mha_context* ctx, const mha_attention_problem* p,
+                                      const mha_attention_gradients* grads,
+                                      const mha_score_view* rows) {
+  if (mha_scratch_is_measuring(ctx)) return MHA_OK;
+  for (int32_t batch = 0; batch < p->batch; ++batch) {
+    const mha_sequence s = mha_sequence_of(p, batch);
+    for (int32_t head = 0; head < p->heads; ++head) {
+      for (int32_t query = 0; query < s.queries; ++query) {
+        float* row = (float*)rows->data + mha_score_index(rows, batch, head, query, 0);
+        const float d_lse = grads->lse.data != NULL ? *mha_row_of(&grads->lse, &s, head, query) : 0;
+        *row = mha_row_bias_gradient(p, head, *mha_row_of(&p->lse, &s, head, query), d_lse,
+                                     mha_cpu_delta(p, grads, &s, head, query), *row);
+      }
+    }
+  }
+  return MHA_OK;
+}
+
 // The sum of a block of a tensor, of the given extents, that starts at element `start`.
 static double sum_block(const mha_tensor* t, int64_t start, const int64_t* extent) {
   const int64_t* s = t->stride;

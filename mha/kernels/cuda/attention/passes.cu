@@ -1,4 +1,5 @@
-// Attention's streaming passes: delta and the sinks' terms, sums, the dropout mask and the merge.
+// Attention's streaming passes: delta and what follows from it, sums, the dropout mask and the
+// merge.
 #include "mha/kernels/attention_merge.h"
 #include "mha/kernels/cuda/attention/delta.cuh"
 #include "mha/kernels/cuda/launch.cuh"
@@ -30,12 +31,16 @@ LaunchShape shape_for(int64_t items, int team, int shared_bytes = 0) {
 
 // ---- Delta
 
+enum class RowResult { kDelta, kSinkTerm, kBiasGradient };
+
 struct DeltaParams {
   mha_attention_problem p;
   mha_attention_gradients grads;
+  RowResult kind;
   mha_row_view result;
+  mha_score_view bias_rows;  // in its place, for kBiasGradient
   int64_t rows;
-  bool vectors, for_sinks;
+  bool vectors;
 };
 
 template <typename T>
@@ -89,21 +94,29 @@ __global__ void __launch_bounds__(kThreads) find_delta(const __grid_constant__ D
     float delta = warp_sum<kRowLanes>(
         exists ? dot_with_gradient(params, s.batch, rows.begin + query, head) : 0);
     if (!exists || threadIdx.x % kRowLanes != 0) return;
-    if (params.grads.lse.data != nullptr) delta -= *mha_row_of(&params.grads.lse, &s, head, query);
-    *mha_row_of(&params.result, &s, head, query) =
-        params.for_sinks ? mha_sink_term(&p, head, *mha_row_of(&p.lse, &s, head, query), delta)
-                         : delta;
+    const auto own = [&](const mha_row_view& view) { return mha_row_of(&view, &s, head, query); };
+    const float d_lse = params.grads.lse.data != nullptr ? *own(params.grads.lse) : 0.0F;
+    delta -= d_lse;
+    if (params.kind == RowResult::kDelta) {
+      *own(params.result) = delta;
+    } else if (params.kind == RowResult::kSinkTerm) {
+      *own(params.result) = mha_sink_term(&p, head, *own(p.lse), delta);
+    } else {
+      float* sum = static_cast<float*>(params.bias_rows.data) +
+                   mha_score_index(&params.bias_rows, s.batch, head, query, 0);
+      *sum = mha_row_bias_gradient(&p, head, *own(p.lse), d_lse, delta, *sum);
+    }
   });
 }
 
 mha_status launch_delta(mha_context* ctx, const mha_attention_problem* p,
-                        const mha_attention_gradients* grads, const mha_row_view* result,
-                        bool for_sinks) {
+                        const mha_attention_gradients* grads, RowResult kind,
+                        const mha_row_view& result, const mha_score_view& bias_rows = {}) {
   const int64_t rows = int64_t{p->batch} * p->heads * p->queries.max_length;
   const bool vectors = mha_has_vector_rows(&p->out, p->dtype, p->value_dim) &&
                        mha_has_vector_rows(&grads->out, p->dtype, p->value_dim);
   return launch(ctx, find_delta, shape_for(rows, kRowLanes),
-                DeltaParams{*p, *grads, *result, rows, vectors, for_sinks});
+                DeltaParams{*p, *grads, kind, result, bias_rows, rows, vectors});
 }
 
 // ---- Sums
@@ -189,13 +202,19 @@ __global__ void __launch_bounds__(kThreads) merge(const __grid_constant__ mha_me
 mha_status mha_attention_delta_cuda(mha_context* ctx, const mha_attention_problem* p,
                                     const mha_attention_gradients* grads,
                                     const mha_row_view* delta) {
-  return mha::launch_delta(ctx, p, grads, delta, false);
+  return mha::launch_delta(ctx, p, grads, mha::RowResult::kDelta, *delta);
 }
 
 mha_status mha_attention_sink_terms_cuda(mha_context* ctx, const mha_attention_problem* p,
                                          const mha_attention_gradients* grads,
                                          const mha_row_view* terms) {
-  return mha::launch_delta(ctx, p, grads, terms, true);
+  return mha::launch_delta(ctx, p, grads, mha::RowResult::kSinkTerm, *terms);
+}
+
+mha_status mha_attention_row_bias_cuda(mha_context* ctx, const mha_attention_problem* p,
+                                       const mha_attention_gradients* grads,
+                                       const mha_score_view* rows) {
+  return mha::launch_delta(ctx, p, grads, mha::RowResult::kBiasGradient, {}, *rows);
 }
 
 mha_status mha_attention_sum_cuda(mha_context* ctx, const mha_tensor* to, const mha_tensor* from,
