@@ -125,12 +125,10 @@ typedef mha_status mha_attention_sink_terms_kernel(mha_context* ctx, const mha_a
 mha_attention_sink_terms_kernel mha_attention_sink_terms_cpu, mha_attention_sink_terms_cuda;
 
 // Replaces each query's float in `rows`, the sum over its scores, by mha_row_bias_gradient.
-mha_status mha_attention_row_bias_cpu(mha_context* ctx, const mha_attention_problem* p,
-                                      const mha_attention_gradients* grads,
-                                      const mha_score_view* rows);
-mha_status mha_attention_row_bias_cuda(mha_context* ctx, const mha_attention_problem* p,
-                                       const mha_attention_gradients* grads,
-                                       const mha_score_view* rows);
+typedef mha_status mha_attention_row_bias_kernel(mha_context* ctx, const mha_attention_problem* p,
+                                                 const mha_attention_gradients* grads,
+                                                 const mha_score_view* rows);
+mha_attention_row_bias_kernel mha_attention_row_bias_cpu, mha_attention_row_bias_cuda;
 
 // Sums `from`, in a fixed order, over the axes where `to` has extent 1. Both have rank 4, and an
 // absent `from` sums to 0.
