@@ -18,19 +18,19 @@ typedef struct {
   bool gated;
 } mha_quantized_product;
 
-mha_status mha_quantized_convert_cpu(mha_context* ctx, const mha_conversion* c);
-mha_status mha_quantized_convert_cuda(mha_context* ctx, const mha_conversion* c);
+typedef mha_status mha_quantized_convert_kernel(mha_context* ctx, const mha_conversion* c);
+mha_quantized_convert_kernel mha_quantized_convert_cpu, mha_quantized_convert_cuda;
 
 // The whole product straight from the packed weight. If no kernel suits it, `done` stays false, and
 // the layer expands the weight instead. What they take from the scratch the caller releases.
-mha_status mha_quantized_fused_cpu(mha_context* ctx, const mha_quantized_product* p, bool* done);
-mha_status mha_quantized_fused_cuda(mha_context* ctx, const mha_quantized_product* p, bool* done);
+typedef mha_status mha_quantized_fused_kernel(mha_context* ctx, const mha_quantized_product* p,
+                                              bool* done);
+mha_quantized_fused_kernel mha_quantized_fused_cpu, mha_quantized_fused_cuda;
 
 // Bias, gating and residual for the sums of an ordinary product, a contiguous [rows, features].
-mha_status mha_quantized_gate_cpu(mha_context* ctx, const mha_quantized_product* p,
-                                  const mha_tensor* sums);
-mha_status mha_quantized_gate_cuda(mha_context* ctx, const mha_quantized_product* p,
-                                   const mha_tensor* sums);
+typedef mha_status mha_quantized_gate_kernel(mha_context* ctx, const mha_quantized_product* p,
+                                             const mha_tensor* sums);
+mha_quantized_gate_kernel mha_quantized_gate_cpu, mha_quantized_gate_cuda;
 
 MHA_INLINE float mha_quantized_bias(const mha_quantized_product* p, int32_t feature) {
   const mha_tensor* bias = &p->bias;

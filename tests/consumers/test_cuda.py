@@ -118,6 +118,15 @@ def test_the_build_carries_ptx_where_it_can(archs, images, tmp_path):
     assert set(re.findall(r",code=(\w+)", (tmp_path / "build.ninja").read_text())) == images
 
 
+@needs_nvcc
+def test_fast_math_leaves_rotary_its_accurate_angles():
+    source = ROOT / "mha/kernels/cuda/rotary.cu"
+    flags = ["-std=c++17", "-DMHA_WITH_CUDA", f"-I{ROOT}", "-arch=sm_80", "--use_fast_math"]
+    ptx = run("nvcc", *flags, "--ptx", source, "-o", "/dev/stdout")
+    assert "rotary_kernel" in ptx
+    assert not re.search(r"\b(sin|cos|ex2|lg2)\.approx", ptx)
+
+
 def test_a_serialised_wgmma_fails_the_build():
     check = ["sh", ROOT / "third_party/cuda/refuse_serial_wgmma.sh"]
     note = "ptxas info    : (C7510) Potential Performance Loss"

@@ -1,13 +1,7 @@
 #include "mha/kernels/cpu/attention_tile.h"
 
 #include "mha/kernels/attention_keys.h"
-
-#ifdef _OPENMP
-#include <omp.h>
-#else
-static int omp_get_max_threads(void) { return 1; }
-static int omp_get_thread_num(void) { return 0; }
-#endif
+#include "mha/kernels/cpu/threads.h"
 
 enum { kScoresPerThread = 1 << 13 };  // fewer take less time than waking a thread does
 
@@ -143,8 +137,6 @@ MHA_WIDEST_VECTORS static void multiply_one_query(const float* restrict q, mha_m
   }
 }
 
-static bool has_float_rows(mha_matrix x) { return x.dtype == MHA_F32 && x.column_stride == 1; }
-
 bool mha_cpu_tile_next(mha_cpu_tile* tile) {
   const mha_attention_problem* p = tile->p;
   const int32_t begin = tile->keys.end;
@@ -156,7 +148,8 @@ bool mha_cpu_tile_next(mha_cpu_tile* tile) {
   const int32_t keys = tile->keys.end - begin;
   const mha_matrix q = mha_cpu_tile_queries(tile, &p->q);
   const mha_matrix scores = mha_cpu_tile_columns(tile, tile->scores);
-  if (tile->queries == 1 && p->dim % 8 == 0 && has_float_rows(q) && has_float_rows(tile->k)) {
+  if (tile->queries == 1 && p->dim % 8 == 0 && mha_has_float_rows(q) &&
+      mha_has_float_rows(tile->k)) {
     multiply_one_query(q.data, tile->k, keys, p->dim, p->scale, (float*)scores.data);
   } else {
     mha_cpu_tile_multiply(tile, tile->queries, keys, p->dim, p->scale, q,

@@ -75,10 +75,6 @@ void mha_cpu_store_row(const mha_attention_problem* p, const mha_token_view* vie
 float mha_cpu_delta(const mha_attention_problem* p, const mha_attention_gradients* grads,
                     const mha_sequence* s, int32_t head, int32_t query);
 
-static inline mha_matrix mha_cpu_transposed(mha_matrix x) {
-  return (mha_matrix){x.data, x.dtype, x.column_stride, x.row_stride};
-}
-
 // The chunks, as columns, that hold the keys of an interval which lie in the tile.
 static inline mha_interval mha_cpu_tile_chunks(const mha_cpu_tile* t, mha_interval keys) {
   const int32_t begin = mha_max32(keys.begin, t->keys.begin);

@@ -48,14 +48,8 @@ static mha_matrix optional_corner(mha_matrix x, int64_t row, int64_t column) {
   return x.data != NULL ? corner(x, row, column) : x;
 }
 
-static mha_matrix transposed(mha_matrix x) {
-  return (mha_matrix){x.data, x.dtype, x.column_stride, x.row_stride};
-}
-
-static bool has_float_rows(mha_matrix x) { return x.dtype == MHA_F32 && x.column_stride == 1; }
-
 static void read_row(mha_matrix x, int64_t columns, float* to) {
-  if (has_float_rows(x)) {
+  if (mha_has_float_rows(x)) {
     const float* from = x.data;
     int64_t j = 0;
     // Copies of a fixed size become vector moves, which a short call to memcpy cannot match.
@@ -99,7 +93,7 @@ static mha_matrix pack_a(const mha_gemm_engine* engine, mha_matrix a, int64_t ro
                          float* buffer) {
   if (a.dtype == MHA_F32 && a.column_stride <= kCachedFloats / depth) return a;
   if (a.row_stride == 1) {
-    pack(engine, transposed(a), depth, rows, buffer, kPackedRows);
+    pack(engine, mha_cpu_transposed(a), depth, rows, buffer, kPackedRows);
     return (mha_matrix){buffer, MHA_F32, 1, kPackedRows};
   }
   pack(engine, a, rows, depth, buffer, depth);
@@ -109,7 +103,7 @@ static mha_matrix pack_a(const mha_gemm_engine* engine, mha_matrix a, int64_t ro
 // For a block of at most kDepth by the engine's block_columns, whose out has float rows.
 static void multiply_block(const mha_gemm_engine* engine, const mha_cpu_gemm_args* g,
                            const buffers* buffer) {
-  const bool b_in_place = has_float_rows(g->b) && g->n % engine->lanes == 0 &&
+  const bool b_in_place = mha_has_float_rows(g->b) && g->n % engine->lanes == 0 &&
                           (g->m <= MHA_TILE_ROWS || g->b.row_stride <= kCachedFloats / g->k);
   if (!b_in_place) pack_b(engine, g->b, g->k, g->n, buffer->b);
   mha_gemm_tile tile = {.depth = g->k,
@@ -151,7 +145,7 @@ static void start_sums(const mha_cpu_gemm_args* g, mha_matrix sums) {
 // For at most the engine's block_columns, and at most kStagedRows unless out has float rows.
 static void multiply_strip(const mha_gemm_engine* engine, const mha_cpu_gemm_args* g,
                            const buffers* buffer) {
-  const bool staged = !has_float_rows(g->out);
+  const bool staged = !mha_has_float_rows(g->out);
   mha_cpu_gemm_args block = *g;
   if (staged) block.out = (mha_matrix){buffer->out, MHA_F32, g->n, 1};
   const bool tiles_can_start = g->beta == 0 || (!staged && g->addend.data == g->out.data);
@@ -192,11 +186,11 @@ static mha_cpu_gemm_args mirrored(const mha_cpu_gemm_args* g) {
   mha_cpu_gemm_args mirror = *g;
   mirror.m = g->n;
   mirror.n = g->m;
-  mirror.a = transposed(g->b);
-  mirror.b = transposed(g->a);
-  mirror.out = transposed(g->out);
-  mirror.addend = transposed(g->addend);
-  mirror.bias = transposed(g->bias);
+  mirror.a = mha_cpu_transposed(g->b);
+  mirror.b = mha_cpu_transposed(g->a);
+  mirror.out = mha_cpu_transposed(g->out);
+  mirror.addend = mha_cpu_transposed(g->addend);
+  mirror.bias = mha_cpu_transposed(g->bias);
   return mirror;
 }
 
@@ -211,7 +205,7 @@ void mha_cpu_gemm_on(const mha_gemm_engine* engine, const mha_cpu_gemm_args* arg
   buffer.b = buffer.a + a_floats(g.k);
   buffer.out = buffer.b + b_floats(g.n, g.k);
 
-  const int64_t rows = has_float_rows(g.out) ? g.m : kStagedRows;
+  const int64_t rows = mha_has_float_rows(g.out) ? g.m : kStagedRows;
   for (int64_t i = 0; i < g.m; i += rows) {
     for (int64_t j = 0; j < g.n; j += engine->block_columns) {
       const mha_cpu_gemm_args strip = mha_cpu_gemm_part(&g, i, rows, j, engine->block_columns);

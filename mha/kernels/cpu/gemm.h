@@ -11,6 +11,7 @@
 #ifndef MHA_KERNELS_CPU_GEMM_H_
 #define MHA_KERNELS_CPU_GEMM_H_
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -20,13 +21,22 @@
 extern "C" {
 #endif
 
-// Element (i, j) is data[i * row_stride + j * column_stride]. To transpose, swap the strides.
+// Element (i, j) is data[i * row_stride + j * column_stride].
 typedef struct {
   const void* data;
   mha_dtype dtype;
   int64_t row_stride;
   int64_t column_stride;
 } mha_matrix;
+
+static inline mha_matrix mha_cpu_transposed(mha_matrix x) {
+  const mha_matrix transposed = {x.data, x.dtype, x.column_stride, x.row_stride};
+  return transposed;
+}
+
+static inline bool mha_has_float_rows(mha_matrix x) {
+  return x.dtype == MHA_F32 && x.column_stride == 1;
+}
 
 typedef struct {
   int64_t m, n, k;    // any may be 0

@@ -1,13 +1,7 @@
 // Cuts a batch of products into pieces, one for each thread at least.
 #include "mha/kernels/cpu/gemm.h"
+#include "mha/kernels/cpu/threads.h"
 #include "mha/kernels/gemm.h"
-
-#ifdef _OPENMP
-#include <omp.h>
-#else
-static int omp_get_max_threads(void) { return 1; }
-static int omp_get_thread_num(void) { return 0; }
-#endif
 
 enum {
   kWorkPerThread = 1 << 19,  // multiply-adds: fewer take less time than waking a thread does

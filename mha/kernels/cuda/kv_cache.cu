@@ -8,7 +8,6 @@ namespace mha {
 namespace {
 
 constexpr int kWarps = 4;
-constexpr int kMaxBlocks = 1 << 20;
 
 struct Params {
   mha_kv_cache_problem problem;
@@ -87,7 +86,7 @@ bool can_copy_words(const mha_cache_side& side, const mha_tensor& t) {
 mha_status mha_kv_cache_cuda(mha_context* ctx, const mha_kv_cache_problem* p) {
   using namespace mha;
   const Params params = {*p, {can_copy_words(p->cache.k, p->k), can_copy_words(p->cache.v, p->v)}};
-  const int64_t blocks = mha_ceil_div(int64_t{p->rows.rows} * p->cache.kv_heads, kWarps);
-  const LaunchShape shape = {dim3(mha_min(blocks, kMaxBlocks), 2), kWarps * 32, 0, true};
+  LaunchShape shape = striding_shape(int64_t{32} * p->rows.rows * p->cache.kv_heads, 32 * kWarps);
+  shape.grid.y = 2;
   return launch(ctx, kv_cache_kernel, shape, params);
 }

@@ -8,6 +8,7 @@
 
 #include "mha/kernels/cuda/architecture.h"
 #include "mha/private/context.h"
+#include "mha/private/size.h"
 
 namespace mha {
 
@@ -24,6 +25,12 @@ struct LaunchShape {
 // A block for each item, as far as a grid goes. The kernel strides over the rest.
 inline dim3 grid_for(int64_t items) {
   return dim3(static_cast<unsigned>(items < INT32_MAX ? items : INT32_MAX));
+}
+
+// A thread for each item, in a grid so small that its stride fits 32 bits.
+inline LaunchShape striding_shape(int64_t items, int threads) {
+  const int64_t blocks = mha_min(mha_ceil_div(items, threads), 1 << 20);
+  return {dim3(static_cast<unsigned>(blocks)), threads, 0, true};
 }
 
 }  // namespace mha

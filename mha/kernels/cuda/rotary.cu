@@ -10,7 +10,6 @@ namespace {
 
 constexpr int kThreads = 128;
 constexpr int kShortestRun = 4;
-constexpr int kMaxBlocks = 1 << 20;
 
 struct Params {
   mha_rotary_problem problem;
@@ -43,10 +42,10 @@ mha_status mha_rotary_cuda(mha_context* ctx, const mha_rotary_problem* p) {
   const int64_t items = int64_t{p->rows.rows} * mha_rotary_pairs(p);
   const int64_t heads = p->q.heads + p->k.heads;
   if (items == 0 || heads == 0) return MHA_OK;
-  const int64_t blocks = mha_min(mha_ceil_div(items, kThreads), kMaxBlocks);
-  const int64_t runs = mha_ceil_div(16 * ctx->gpu.sm_count, blocks);
+  LaunchShape shape = striding_shape(items, kThreads);
+  const int64_t runs = mha_ceil_div(16 * ctx->gpu.sm_count, shape.grid.x);
   const int run = mha_round_up(mha_ceil_div(heads, runs), kShortestRun);
-  const LaunchShape shape = {dim3(blocks, mha_ceil_div(heads, run)), kThreads, 0, true};
+  shape.grid.y = mha_ceil_div(heads, run);
   const auto kernel = p->dtype == MHA_F32   ? rotary_kernel<MHA_F32>
                       : p->dtype == MHA_F16 ? rotary_kernel<MHA_F16>
                                             : rotary_kernel<MHA_BF16>;

@@ -8,7 +8,6 @@ namespace mha {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kMaxBlocks = 1 << 20;
 
 __global__ void __launch_bounds__(kThreads) sequence_kernel(const mha_sequence_problem p) {
   wait_for_previous_kernel();
@@ -45,20 +44,17 @@ bool is_whole_vectors(const mha_tensor& t) {
   return mha_tensor_is_contiguous(t) && mha_is_aligned(t.data, 16) && mha_tensor_bytes(t) % 16 == 0;
 }
 
-LaunchShape shape_for(int64_t threads) {
-  return {dim3(mha_min(mha_ceil_div(threads, kThreads), kMaxBlocks)), kThreads, 0, true};
-}
-
 }  // namespace
 }  // namespace mha
 
 mha_status mha_sequence_cuda(mha_context* ctx, const mha_sequence_problem* p) {
   using namespace mha;
   if (p->task != MHA_SEQUENCE_ADD || !is_whole_vectors(p->from) || !is_whole_vectors(p->to)) {
-    return launch(ctx, sequence_kernel, shape_for(p->items), *p);
+    return launch(ctx, sequence_kernel, striding_shape(p->items, kThreads), *p);
   }
   return with_float_type(ctx, p->to.dtype, [&](auto zero) {
     using T = decltype(zero);
-    return launch(ctx, add_vectors_kernel<T>, shape_for(p->items / Vector<T>::kCount), *p);
+    return launch(ctx, add_vectors_kernel<T>,
+                  striding_shape(p->items / Vector<T>::kCount, kThreads), *p);
   });
 }

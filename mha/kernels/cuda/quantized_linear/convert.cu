@@ -6,7 +6,6 @@ namespace mha {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kMaxBlocks = 1 << 20;
 
 template <typename Run>
 __device__ __forceinline__ void for_each_item(int64_t items, Run run) {
@@ -70,10 +69,6 @@ __global__ void __launch_bounds__(kThreads) gate_kernel(const GateParams params)
                 [&](int64_t item) { mha_quantized_gate_item(&p, &params.sums, item); });
 }
 
-LaunchShape shape_for(int64_t items) {
-  return {dim3(mha_min(mha_ceil_div(items, kThreads), kMaxBlocks)), kThreads, 0, true};
-}
-
 }  // namespace
 }  // namespace mha
 
@@ -84,7 +79,7 @@ mha_status mha_quantized_convert_cuda(mha_context* ctx, const mha_conversion* c)
   if (c->task != MHA_EXPAND || dense.dtype == MHA_F32 || dense.dtype != c->packed.dtype ||
       !mha_tensor_is_contiguous(dense) || !mha_is_aligned(dense.data, 16) || grid.y > 65535 ||
       mha_cuda_built_architecture(ctx) < 80) {
-    return launch(ctx, convert_kernel, shape_for(mha_conversion_items(c)), *c);
+    return launch(ctx, convert_kernel, striding_shape(mha_conversion_items(c), kThreads), *c);
   }
   return with_half_type(ctx, dense.dtype, [&](auto zero) {
     return launch(ctx, expand_kernel<decltype(zero)>, {grid, kThreads, 0, true}, *c);
@@ -94,5 +89,6 @@ mha_status mha_quantized_convert_cuda(mha_context* ctx, const mha_conversion* c)
 mha_status mha_quantized_gate_cuda(mha_context* ctx, const mha_quantized_product* p,
                                    const mha_tensor* sums) {
   using namespace mha;
-  return launch(ctx, gate_kernel, shape_for(int64_t{p->rows} * p->columns), GateParams{*p, *sums});
+  return launch(ctx, gate_kernel, striding_shape(int64_t{p->rows} * p->columns, kThreads),
+                GateParams{*p, *sums});
 }

@@ -1,13 +1,6 @@
 #include "mha/kernels/cuda/quantized_linear/maps.h"
 
-#include <string.h>
-
 #include "mha/kernels/cuda/tensor_map.h"
-
-typedef CUresult (*encode_function)(CUtensorMap*, CUtensorMapDataType, cuuint32_t, void*,
-                                    const cuuint64_t*, const cuuint64_t*, const cuuint32_t*,
-                                    const cuuint32_t*, CUtensorMapInterleave, CUtensorMapSwizzle,
-                                    CUtensorMapL2promotion, CUtensorMapFloatOOBfill);
 
 // An array with `words` words for each tile, of which `box_words` make a chunk.
 static mha_status describe_words(mha_context* ctx, const mha_quantized_product* p,
@@ -18,15 +11,7 @@ static mha_status describe_words(mha_context* ctx, const mha_quantized_product* 
   const cuuint64_t shape[] = {words, tiles, halves, 1};
   const cuuint64_t stride_bytes[] = {4 * words, 4 * words * tiles, 16};
   const cuuint32_t box[] = {box_words, (cuuint32_t)plan->tiles / halves, halves, 1};
-  const cuuint32_t steps[] = {1, 1, 1, 1};
-  encode_function encode = NULL;
-  memcpy((void*)&encode, (const void*)&ctx->encode_tensor_map, sizeof encode);
-  const CUresult result =
-      encode(map, CU_TENSOR_MAP_DATA_TYPE_FLOAT32, 4, data, shape, stride_bytes, box, steps,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_NONE,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (result == CUDA_SUCCESS) return MHA_OK;
-  return mha_context_fail(ctx, MHA_DEVICE_ERROR, "cuTensorMapEncodeTiled: error %d", (int)result);
+  return mha_cuda_describe_words(ctx, data, shape, stride_bytes, box, map);
 }
 
 mha_status mha_quantized_describe(mha_context* ctx, const mha_quantized_product* p,
@@ -35,7 +20,6 @@ mha_status mha_quantized_describe(mha_context* ctx, const mha_quantized_product*
   const mha_packed_weight* w = &p->weight;
   const cuuint64_t shape[] = {(cuuint64_t)w->inputs, (cuuint64_t)p->rows, 1, 1};
   const cuuint64_t stride_bytes[] = {2 * (cuuint64_t)p->x.stride[0], 16, 16};
-  // This also finds the driver's encoder.
   MHA_TRY(mha_cuda_describe_tiles(ctx, w->dtype, p->x.data, shape, stride_bytes,
                                   mha_quantized_block_rows(p, plan), &maps->x));
   MHA_TRY(describe_words(ctx, p, plan, w->levels, (cuuint64_t)w->steps * MHA_STEP_WORDS,

@@ -1,4 +1,4 @@
-// Copies the pages of a cache to plain tensors, for a prefill (portable_prefill.c). A block takes a
+// Copies the pages of a cache to plain tensors, for a prefill (prefill.c). A block takes a
 // run of one head's keys, eight threads to a key.
 #include "mha/kernels/attention_keys.h"
 #include "mha/kernels/cuda/attention/portable_blocks.cuh"
