@@ -3,6 +3,7 @@
 #include <cuda_runtime.h>
 
 #include "examples/language_model/kernels.h"
+#include "mha/scratch.h"
 
 namespace {
 
