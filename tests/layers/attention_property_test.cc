@@ -58,7 +58,10 @@ class LineDrawer {
   void draw_sizes(bool few_queries) {
     set("dtype", tuned_ ? pick({"f16", "bf16"}) : pick({"f32", "f32", "f16", "bf16"}));
     const int64_t queries = set("queries", few_queries ? random_.integer(1, 16) : length());
-    keys_ = set("keys", !few_queries && random_.chance(0.4) ? queries : length());
+    keys_ = !few_queries && random_.chance(0.4) ? queries : length();
+    // Few queries against many keys are what the tuned families split.
+    if (tuned_ && queries <= 40 && random_.chance(0.06)) keys_ = random_.integer(1025, 2600);
+    set("keys", keys_);
     const int64_t dim = set("dim", head_size());
     const int64_t value_dim = set("value_dim", random_.chance(0.8) ? dim : head_size());
     const bool large = queries * keys_ * (dim + value_dim) > 200000;

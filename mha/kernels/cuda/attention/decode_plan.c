@@ -105,7 +105,7 @@ static void consider_clusters(const mha_attention_problem* p, const mha_gpu* gpu
   const int32_t size = mha_min32(plan->splits, kCluster);
   const bool is_crowded = 2 * plan->items * size > gpu->sm_count;
   if (is_crowded && (plan->mma_dim == 0 || mha_cache_is_quantized(p->cache.dtype))) return;
-  const int32_t warps = is_crowded ? mha_min32(plan->warps, plan->general ? 4 : 5) : plan->warps;
+  const int32_t warps = is_crowded ? mha_min32(plan->warps, 4) : plan->warps;
   const int32_t room = is_crowded ? gpu->shared_bytes / 2 - 1024 : gpu->shared_bytes;
   if (warps * plan->warp_bytes + size * split_bytes(plan) > room) return;
   plan->clustered = true;
