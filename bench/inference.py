@@ -141,7 +141,7 @@ def cases() -> list[Case]:
         ),
         *(
             FourBits(table=table, rows=rows, inputs=inputs, outputs=outputs)
-            for table, sizes in (("w4a16", (1, 8, 16)), ("w4a16-large", (64, 256, 4096)))
+            for table, sizes in (("w4a16", (1, 8, 16)), ("w4a16-large", (64, 256, 512, 4096)))
             for rows, (inputs, outputs) in itertools.product(sizes, llama_7b)
         ),
     ]
