@@ -80,27 +80,36 @@ static const char* stride_problem(const mha_operand* operand, int64_t span) {
   return NULL;
 }
 
-// The count and the span of a view that is not empty, and too small for them to overflow. Nearly
-// all are so, and the careful functions would be a sixth of a call's host time.
-static bool measure_ordinary(const mha_tensor* t, int64_t* count, int64_t* span) {
-  if (t->rank < 0 || t->rank > MHA_MAX_RANK) return false;
+// Nearly every operand passes this one quick look, and is spared the checks that say what is wrong.
+// It wants the full rank, and sizes too small to overflow.
+static bool is_plainly_right(const mha_operand* operand, int64_t* span) {
+  const mha_tensor* t = operand->tensor;
+  const uint64_t size = mha_dtype_size(t->dtype);
+  if (size == 0 || !(operand->dtypes & MHA_ONLY(t->dtype)) || t->rank != operand->rank ||
+      t->rank < 0 || t->rank > MHA_MAX_RANK || t->data == NULL ||
+      ((uintptr_t)t->data & (size - 1)) != 0 || (operand->flags & MHA_CONTIGUOUS)) {
+    return false;
+  }
   uint64_t elements = 1;
   uint64_t reach = 1;
-  for (int32_t axis = 0; axis < t->rank; ++axis) {
+  bool is_nested = true;  // each axis steps over all that follow it
+  for (int32_t axis = t->rank - 1; axis >= 0; --axis) {
     const uint64_t last = (uint64_t)t->shape[axis] - 1;
     const uint64_t stride = (uint64_t)t->stride[axis];
     if ((last >> 20 | stride >> 30 | elements >> 35) != 0) return false;
+    if (operand->shape[axis] != t->shape[axis] && operand->shape[axis] != MHA_ANY) return false;
+    is_nested &= last == 0 || stride >= reach;
     elements *= last + 1;
     reach += last * stride;
   }
-  *count = (int64_t)elements;
-  *span = (int64_t)(reach * mha_dtype_size(t->dtype));
-  return true;
+  *span = (int64_t)(reach * size);
+  return is_nested || !(operand->flags & MHA_OUTPUT) || has_distinct_elements(t);
 }
 
 // *span gets the bytes that the operand's memory spans: 0 if it has none.
 static mha_status check_operand(mha_context* ctx, const mha_operand* operand, int64_t* span) {
   const mha_tensor* t = operand->tensor;
+  if (is_plainly_right(operand, span)) return MHA_OK;
   *span = 0;
   if (!mha_is_present(t)) {
     MHA_REQUIRE(ctx, operand->flags & MHA_OPTIONAL, "%s is absent (dtype 0), expected a tensor",
@@ -110,11 +119,10 @@ static mha_status check_operand(mha_context* ctx, const mha_operand* operand, in
   MHA_REQUIRE(ctx, mha_dtype_size(t->dtype) > 0 && (operand->dtypes & MHA_ONLY(t->dtype)),
               "%s has dtype %s, expected %s", operand->name, mha_dtype_name(t->dtype),
               describe_dtypes(operand->dtypes).text);
-  int64_t count = 0;
-  if (!measure_ordinary(t, &count, span)) count = mha_tensor_count(*t);
+  const int64_t count = mha_tensor_count(*t);
   MHA_TRY(check_shape(ctx, operand, count));
   if (count == 0) return MHA_OK;
-  if (*span == 0) *span = mha_tensor_span(t);
+  *span = mha_tensor_span(t);
   const char* wanted = stride_problem(operand, *span);
   MHA_REQUIRE(ctx, wanted == NULL, "%s has strides %s, expected %s", operand->name,
               describe_shape(t->rank, t->stride).text, wanted);
