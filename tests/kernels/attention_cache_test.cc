@@ -224,6 +224,22 @@ TEST_P(CachedAttention, LeavesPagesBeforeTheWindowAlone) {
   }
 }
 
+TEST_P(CachedAttention, GivesZerosWhereTheWindowHoldsNoVisibleKey) {
+  for (const std::string reader : kReaders) {
+    SCOPED_TRACE(reader);
+    AttentionCase c(
+        this,
+        "cache_full batch=1 heads=4 kv_heads=1 keys=800 cache=16 causal window_left=30 " + reader);
+    c.args.key_end = input_of(MHA_I32, Array::zeros({1, c.args.q.shape[1]}));
+    ASSERT_TRUE(ok(mha_attention_forward(ctx, &c.args)));
+    dirty_scratch();
+    ASSERT_TRUE(ok(mha_attention_forward(ctx, &c.args)));
+    const Array out = read(c.args.out);
+    EXPECT_TRUE(is_same(out, Array::zeros(out.shape)));
+    clear();
+  }
+}
+
 TEST_P(CachedAttention, ReportsBadPagesAndLengths) {
   for (const std::string reader : kReaders) {
     SCOPED_TRACE(reader);

@@ -39,9 +39,11 @@ __global__ void __launch_bounds__(kThreads)
     params.query_lengths[batch] = is_copied ? s.queries : 0;
     params.key_lengths[batch] = is_copied ? s.keys : 0;
   }
-  // The pages before the first query's window may have been freed.
+  // The pages before the first query's window may have been freed. The first keys are still
+  // cleared, since Hopper's queries that see nothing take a masked step there.
   const int begin = mha_key_band(&p, &s, 0).begin;
-  if (!is_copied || first_key + kBlockKeys + kWidestTile <= begin) return;
+  const bool is_unread = first_key >= kWidestTile && first_key + kBlockKeys + kWidestTile <= begin;
+  if (!is_copied || is_unread) return;
 
   const int end = mha_min32(first_key + kBlockKeys, s.keys);
   for (int key = first_key + static_cast<int>(threadIdx.x / 8); key < end; key += kThreads / 8) {
