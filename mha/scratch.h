@@ -9,7 +9,8 @@
 // No call assumes anything of its contents. It grows by adding a block, larger by half at least;
 // older blocks live until trim or destruction, so pointers that were taken, and graphs that were
 // captured, stay valid. It cannot grow when it wraps the caller's memory or while the stream is
-// being captured: a shortfall is then MHA_OUT_OF_MEMORY before any launch.
+// being captured: a shortfall is then MHA_OUT_OF_MEMORY before any launch, unless the call has a
+// slower way that fits.
 #ifndef MHA_SCRATCH_H_
 #define MHA_SCRATCH_H_
 

@@ -4,9 +4,10 @@
 //   out = x * transpose(weight) + bias + residual
 //
 // Levels and zero points are integers from 0 to 15. Sums are in fp32, and results are the same on
-// every run. The fused GPU kernels take f16 and bf16, on sm_80 and later, with rows of x that are
-// dense and start on 16 bytes. Other calls, and those with very many rows, expand the weight in the
-// scratch and use cuBLASLt. Limit: features and rows below 2^30.
+// every run that has the scratch which measuring asks for. The fused GPU kernels take f16 and bf16,
+// on sm_80 and later, with rows of x that are dense and start on 16 bytes, and a gated width that
+// is a multiple of 16. Other calls, and those with over 128 rows (4,096 on Hopper), expand the
+// weight in the scratch and use cuBLASLt. Limit: features and rows below 2^30.
 #ifndef MHA_LAYERS_QUANTIZED_LINEAR_H_
 #define MHA_LAYERS_QUANTIZED_LINEAR_H_
 

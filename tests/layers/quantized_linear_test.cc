@@ -149,6 +149,14 @@ TEST_P(QuantizedLinear, MatchesOracleWithEveryShapeOfBlock) {
   }
 }
 
+TEST_P(QuantizedLinear, FusedKernelsDoWithoutScratch) {
+  if (on_cpu()) GTEST_SKIP() << "the CPU expands the weight in the scratch";
+  Tester bare(backend);
+  ASSERT_EQ(mha_scratch_wrap(bare.ctx, bytes(16), 16), MHA_OK);
+  // With scratch, either kernel would split these inputs.
+  for (int64_t rows : {2, 40}) check_product(bare, MHA_F16, {rows, 32, 8192, 128, kAll});
+}
+
 TEST_P(QuantizedLinear, RunsOnOlderGpus) {
   if (!on_simulator()) GTEST_SKIP() << "only the simulator can pose as another GPU";
   for (const auto& gpu : {mha::simulator::kTuring, mha::simulator::kAda}) {

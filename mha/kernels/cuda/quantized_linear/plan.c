@@ -93,6 +93,18 @@ static mha_quantized_plan plan_few_rows(const mha_context* ctx, const mha_quanti
   return plan;
 }
 
+typedef struct {
+  const mha_quantized_product* product;
+  mha_quantized_plan plan;
+  bool has_many_rows;
+} fused_call;
+
+static mha_status launch(mha_context* ctx, const void* user) {
+  const fused_call* call = user;
+  return (call->has_many_rows ? mha_quantized_many_rows : mha_quantized_few_rows)(
+      ctx, call->product, &call->plan);
+}
+
 mha_status mha_quantized_fused_cuda(mha_context* ctx, const mha_quantized_product* p, bool* done) {
   if (!suits_tensor_cores(ctx, p)) return MHA_OK;
   const bool many = suits_many_rows(ctx, p);
@@ -102,5 +114,8 @@ mha_status mha_quantized_fused_cuda(mha_context* ctx, const mha_quantized_produc
   plan.uses_copy_engine = suits_copy_engine(ctx, p);
   plan.stores_pairs = has_aligned_rows(&p->out, 2) &&
                       (p->residual.dtype == MHA_ABSENT || has_aligned_rows(&p->residual, 2));
-  return (many ? mha_quantized_many_rows : mha_quantized_few_rows)(ctx, p, &plan);
+  fused_call call = {p, plan, many};
+  // Only splits need scratch, and fewer rows may have more of them.
+  if (plan.splits > 1 && !mha_scratch_affords(ctx, launch, &call)) call.plan.splits = 1;
+  return launch(ctx, &call);
 }
