@@ -5,6 +5,7 @@
 #include <string.h>
 
 #ifdef MHA_WITH_CUDA
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 mha_status mha_cuda_status(mha_context* ctx, int error, const char* what) {
@@ -20,13 +21,40 @@ mha_status mha_cuda_status(mha_context* ctx, int error, const char* what) {
                           "%s: %s", what, cudaGetErrorString((cudaError_t)error));
 }
 
+mha_status mha_cuda_find_in_driver(mha_context* ctx, const char* name, void** function) {
+  enum cudaDriverEntryPointQueryResult found = cudaDriverEntryPointSuccess;
+#if CUDART_VERSION >= 12050
+  const cudaError_t error =
+      cudaGetDriverEntryPointByVersion(name, function, 12000, cudaEnableDefault, &found);
+#else
+  const cudaError_t error = cudaGetDriverEntryPoint(name, function, cudaEnableDefault, &found);
+#endif
+  MHA_TRY(mha_cuda_status(ctx, error, name));
+  if (found == cudaDriverEntryPointSuccess && *function != NULL) return MHA_OK;
+  return mha_context_fail(ctx, MHA_DEVICE_ERROR, "the driver lacks %s", name);
+}
+
+static CUcontext current_cuda_context(const mha_context* ctx) {
+  CUresult (*get)(CUcontext*) = NULL;
+  memcpy((void*)&get, (const void*)&ctx->get_cuda_context, sizeof get);
+  CUcontext current = NULL;
+  return get(&current) == CUDA_SUCCESS ? current : NULL;
+}
+
 static cudaError_t switch_device(int index, int* previous) {
   const cudaError_t error = cudaGetDevice(previous);
   return error == cudaSuccess && *previous != index ? cudaSetDevice(index) : error;
 }
 
 mha_status mha_cuda_enter(mha_context* ctx, int* previous_device) {
-  return mha_cuda_status(ctx, switch_device(ctx->memory.index, previous_device), "cudaSetDevice");
+  const int index = ctx->memory.index;
+  *previous_device = index;
+  CUcontext current = current_cuda_context(ctx);
+  if (current != NULL && current == ctx->cuda_context) return MHA_OK;
+  cudaError_t error = switch_device(index, previous_device);
+  // A new thread has no CUcontext. The runtime would give it one, but the driver's functions fail.
+  if (error == cudaSuccess && current == NULL) error = cudaSetDevice(index);
+  return mha_cuda_status(ctx, error, "cudaSetDevice");
 }
 
 void mha_cuda_leave(const mha_context* ctx, int previous_device) {
@@ -43,6 +71,15 @@ void mha_cuda_leave(const mha_context* ctx, int previous_device) {
     mha_cuda_leave(ctx, previous);                      \
     return mha_cuda_status(ctx, outcome, #function);    \
   } while (0)
+
+static mha_status note_cuda_context(mha_context* ctx) {
+  MHA_TRY(mha_cuda_find_in_driver(ctx, "cuCtxGetCurrent", &ctx->get_cuda_context));
+  int previous = 0;
+  MHA_TRY(mha_cuda_enter(ctx, &previous));
+  ctx->cuda_context = current_cuda_context(ctx);
+  mha_cuda_leave(ctx, previous);
+  return MHA_OK;
+}
 
 static mha_status open_gpu(mha_context* ctx) {
   int count = 0;
@@ -65,7 +102,7 @@ static mha_status open_gpu(mha_context* ctx) {
                        .shared_bytes = (int32_t)properties.sharedMemPerBlockOptin,
                        .l2_bytes = properties.l2CacheSize};
   (void)snprintf(ctx->name, sizeof ctx->name, "%s", properties.name);
-  return MHA_OK;
+  return note_cuda_context(ctx);
 }
 
 static void free_on_gpu(int index, void* memory) {

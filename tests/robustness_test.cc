@@ -1,6 +1,7 @@
 // What every public layer owes when things go wrong.
 #include <algorithm>
 #include <cmath>
+#include <future>
 
 #include "tests/simulator/simulator.h"
 #include "tests/support/cuda_busy_stream.h"
@@ -93,6 +94,23 @@ TEST_P(Robustness, WarmCallsNeitherAllocateNorDependOnTheScratch) {
     }
     EXPECT_TRUE(is_same(sample.results(), expected));
     EXPECT_EQ(allocation_count(), allocations);
+    clear();
+  }
+}
+
+// A server hands its contexts to workers, which may never have called CUDA.
+TEST_P(Robustness, EachCallMayBeTheFirstOfItsThread) {
+  for (const std::string& name : Sample::names()) {
+    SCOPED_TRACE(name);
+    Sample sample(this, name);
+    ASSERT_TRUE(ok(sample.run()));
+    const auto results_of = [&](std::launch where) {
+      for (const mha_tensor& t : sample.outputs) write(t, Array::full({mha_tensor_count(t)}, 1));
+      for (const auto& call : sample.calls) EXPECT_TRUE(ok(std::async(where, call).get()));
+      return sample.results();
+    };
+    const Array on_this_thread = results_of(std::launch::deferred);
+    EXPECT_TRUE(is_same(results_of(std::launch::async), on_this_thread));
     clear();
   }
 }

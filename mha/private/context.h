@@ -53,6 +53,9 @@ struct mha_context {
   // whoever uses one leaves it zero, which saves a memset for each launch.
   uint32_t* counters;
 
+  void* cuda_context;      // the driver's CUcontext that was current while this one was opened
+  void* get_cuda_context;  // the driver's cuCtxGetCurrent
+
   // The rest is found out at first use.
   int32_t built_architecture;  // see mha_cuda_built_architecture
   int32_t prepared_count;      // kernels whose shared-memory limit has been raised

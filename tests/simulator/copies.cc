@@ -296,6 +296,9 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuui
                                 const cuuint32_t* box, const cuuint32_t* steps,
                                 CUtensorMapInterleave, CUtensorMapSwizzle swizzle,
                                 CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
+  CUcontext context = nullptr;
+  cuCtxGetCurrent(&context);
+  if (context == nullptr) return CUDA_ERROR_INVALID_CONTEXT;
   if (must_fail()) return CUDA_ERROR_INVALID_VALUE;
   if (reinterpret_cast<uintptr_t>(map) % 64 != 0) return refuse("a map aligned to 64 bytes");
   if (reinterpret_cast<uintptr_t>(base) % 16 != 0) return refuse("data aligned to 16 bytes");

@@ -16,6 +16,7 @@ struct CUgraph_st {
 };
 
 struct CUstream_st {};
+struct CUctx_st {};
 
 namespace mha::simulator {
 namespace {
@@ -28,6 +29,7 @@ constexpr size_t kPoisonedBytes = 4 << 20;
 std::recursive_mutex device_mutex;
 Controls settings;
 std::map<std::pair<int, const void*>, int> shared_limits;  // by device and kernel
+std::map<int, CUctx_st> primary_contexts;
 
 struct Guarded {
   size_t bytes, guard;
@@ -37,6 +39,7 @@ std::map<void*, Guarded> guarded;
 thread_local std::map<cudaStream_t, CUgraph_st> captures;
 thread_local cudaError_t last_error = cudaSuccess;
 thread_local int current_device = 0;
+thread_local CUcontext current_context = nullptr;  // Only cudaSetDevice is relied on to set it.
 thread_local Signature next_signature;
 
 cudaError_t refuse(cudaError_t error) { return last_error = error; }
@@ -169,8 +172,15 @@ cudaError_t cudaGetDevice(int* device) {
 
 cudaError_t cudaSetDevice(int device) {
   if (device < 0 || device >= settings.gpu.count) return refuse(cudaErrorInvalidDevice);
+  const Lock lock(device_mutex);
   current_device = device;
+  current_context = &primary_contexts[device];
   return cudaSuccess;
+}
+
+CUresult cuCtxGetCurrent(CUcontext* context) {
+  *context = current_context;
+  return CUDA_SUCCESS;
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
@@ -186,8 +196,11 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** function
                                              unsigned long long,
                                              cudaDriverEntryPointQueryResult* result) {
   if (must_fail()) return refuse(cudaErrorInvalidValue);
-  const bool known = strcmp(symbol, "cuTensorMapEncodeTiled") == 0;
-  *function = known ? reinterpret_cast<void*>(cuTensorMapEncodeTiled) : nullptr;
+  const std::map<std::string, void*> functions = {
+      {"cuCtxGetCurrent", reinterpret_cast<void*>(cuCtxGetCurrent)},
+      {"cuTensorMapEncodeTiled", reinterpret_cast<void*>(cuTensorMapEncodeTiled)}};
+  const bool known = functions.count(symbol) != 0;
+  *function = known ? functions.at(symbol) : nullptr;
   if (result != nullptr) {
     *result = known ? cudaDriverEntryPointSuccess : cudaDriverEntryPointSymbolNotFound;
   }

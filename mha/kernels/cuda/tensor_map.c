@@ -1,6 +1,5 @@
 #include "mha/kernels/cuda/tensor_map.h"
 
-#include <cuda_runtime_api.h>
 #include <string.h>
 
 #include "mha/private/device.h"
@@ -10,33 +9,22 @@ typedef CUresult (*encode_function)(CUtensorMap*, CUtensorMapDataType, cuuint32_
                                     const cuuint32_t*, CUtensorMapInterleave, CUtensorMapSwizzle,
                                     CUtensorMapL2promotion, CUtensorMapFloatOOBfill);
 
-// The runtime hands out the driver's function, so the library need not link libcuda.
-static mha_status find_encoder(mha_context* ctx) {
-  static const char kName[] = "cuTensorMapEncodeTiled";
-  enum cudaDriverEntryPointQueryResult found = cudaDriverEntryPointSuccess;
-#if CUDART_VERSION >= 12050
-  const cudaError_t error = cudaGetDriverEntryPointByVersion(kName, &ctx->encode_tensor_map, 12000,
-                                                             cudaEnableDefault, &found);
-#else
-  const cudaError_t error =
-      cudaGetDriverEntryPoint(kName, &ctx->encode_tensor_map, cudaEnableDefault, &found);
-#endif
-  MHA_TRY(mha_cuda_status(ctx, error, kName));
-  if (found == cudaDriverEntryPointSuccess && ctx->encode_tensor_map != NULL) return MHA_OK;
-  return mha_context_fail(ctx, MHA_DEVICE_ERROR, "the driver lacks %s", kName);
-}
-
 static mha_status describe(mha_context* ctx, CUtensorMapDataType type, void* data,
                            const cuuint64_t shape[4], const cuuint64_t stride_bytes[3],
                            const cuuint32_t box[4], CUtensorMapSwizzle swizzle, CUtensorMap* map) {
   if (ctx->mode != MHA_MODE_RUN) return MHA_OK;
-  if (ctx->encode_tensor_map == NULL) MHA_TRY(find_encoder(ctx));
+  if (ctx->encode_tensor_map == NULL) {
+    MHA_TRY(mha_cuda_find_in_driver(ctx, "cuTensorMapEncodeTiled", &ctx->encode_tensor_map));
+  }
   encode_function encode = NULL;
   memcpy((void*)&encode, (const void*)&ctx->encode_tensor_map, sizeof encode);
   const cuuint32_t steps[] = {1, 1, 1, 1};
+  int previous = 0;
+  MHA_TRY(mha_cuda_enter(ctx, &previous));
   const CUresult result =
       encode(map, type, 4, data, shape, stride_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
              swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  mha_cuda_leave(ctx, previous);
   if (result == CUDA_SUCCESS) return MHA_OK;
   return mha_context_fail(ctx, MHA_DEVICE_ERROR, "cuTensorMapEncodeTiled: error %d", (int)result);
 }

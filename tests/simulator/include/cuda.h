@@ -1,4 +1,4 @@
-// Stands in for the driver's header: tensor maps only.
+// Stands in for the driver's header: tensor maps and the current context.
 #ifndef TESTS_SIMULATOR_INCLUDE_CUDA_H_
 #define TESTS_SIMULATOR_INCLUDE_CUDA_H_
 
@@ -8,7 +8,8 @@
 
 typedef uint32_t cuuint32_t;
 typedef uint64_t cuuint64_t;
-typedef enum { CUDA_SUCCESS, CUDA_ERROR_INVALID_VALUE } CUresult;
+typedef enum { CUDA_SUCCESS, CUDA_ERROR_INVALID_VALUE, CUDA_ERROR_INVALID_CONTEXT = 201 } CUresult;
+typedef struct CUctx_st* CUcontext;
 
 typedef struct CUtensorMap_st {
   __attribute__((aligned(64))) cuuint64_t opaque[16];
@@ -40,6 +41,7 @@ typedef enum { CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE } CUtensorMapFloatOOBfill;
 extern "C" {
 #endif
 
+CUresult cuCtxGetCurrent(CUcontext* context);
 CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank,
                                 void* base, const cuuint64_t* sizes, const cuuint64_t* strides,
                                 const cuuint32_t* box, const cuuint32_t* steps,
