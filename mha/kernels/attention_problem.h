@@ -70,6 +70,7 @@ typedef struct {
   uint32_t batch_offset, head_offset;
 
   bool deterministic, batch_invariant;
+  bool uncut;  // see mha_attention_forward_uncut
   int32_t* fault;
 
   // The layer prepares the rest in scratch before a family runs.

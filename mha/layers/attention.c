@@ -85,6 +85,11 @@ mha_status mha_attention_forward(mha_context* ctx, const mha_attention_args* arg
   return check_and_run(ctx, &call);
 }
 
+mha_status mha_attention_forward_uncut(mha_context* ctx, const mha_attention_args* args) {
+  mha_attention_call call = {.args = args, .problem.uncut = true};
+  return check_and_run(ctx, &call);
+}
+
 mha_status mha_attention_backward(mha_context* ctx, const mha_attention_args* args,
                                   const mha_attention_grads* grads) {
   MHA_REQUIRE_POINTER(ctx, args);

@@ -9,6 +9,7 @@
 #include "mha/layers/dropout.h"
 #include "mha/layers/linear.h"
 #include "mha/layers/normalize.h"
+#include "mha/private/attention.h"
 
 static const mha_tensor kAbsent = {0};
 
@@ -148,7 +149,7 @@ static mha_status attend(mha_context* ctx, const pass* p, mha_tensor u) {
   const mha_linear_args qkv = qkv_step(p, u);
   MHA_TRY(mha_linear_forward(ctx, &qkv));
   const mha_attention_args attention = attention_step(p, 0, 1);
-  return mha_attention_forward(ctx, &attention);
+  return mha_attention_forward_uncut(ctx, &attention);
 }
 
 static mha_status pre_norm_forward(mha_context* ctx, const pass* p) {

@@ -53,6 +53,10 @@ mha_status mha_attention_choose(mha_context* ctx, const mha_attention_call* call
 
 static inline bool mha_is_packed(const mha_token_layout* layout) { return layout->offsets != NULL; }
 
+// Forward, in which Hopper does not cut the keys into parts. Their scratch does not grow with the
+// shape, so a layer that reserves for its largest shapes could not bound it.
+mha_status mha_attention_forward_uncut(mha_context* ctx, const mha_attention_args* args);
+
 // Takes room for one float for each query of each head: [batch or 1, heads, rows].
 mha_status mha_attention_take_rows(mha_context* ctx, const mha_attention_problem* problem,
                                    mha_tensor* rows);

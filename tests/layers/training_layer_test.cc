@@ -264,6 +264,24 @@ TEST_P(TrainingLayer, NoCallWithinTheBoundsNeedsMoreThanWasReserved) {
   }
 }
 
+// Attention alone would cut such keys into parts, and into more of them when they are causal.
+TEST_P(TrainingLayer, OneLongSequenceOfFewHeadsFitsTheReserve) {
+  const mha::simulator::Pose pose({90, 91, 132});
+  Tester t(backend);
+  for (const int64_t heads : {1, 2, 4}) {
+    LayerCase c(&t, LayerSetup(MHA_BF16, 16, heads, 1, 256).shape(1, 2048));
+    c.args.saved = nullptr;
+    c.args.saved_bytes = 0;
+    c.args.causal = true;
+    ASSERT_EQ(mha_scratch_begin_measuring(t.ctx), MHA_OK);
+    for (int64_t length = 1024; length <= 2048; length += 64) {
+      c.args.x = c.args.out = mha_tensor_3d(nullptr, MHA_BF16, 1, length, 16);
+      EXPECT_EQ(c.forward(), MHA_OK) << mha_context_error(t.ctx);
+    }
+    EXPECT_LE(mha_scratch_end_measuring(t.ctx), mha_training_layer_scratch_bytes(c.layer));
+  }
+}
+
 TEST_P(TrainingLayer, AllocatesNothingAfterCreation) {
   const LayerCase c(this, tuned().key_mask());
   const int64_t before = allocation_count();

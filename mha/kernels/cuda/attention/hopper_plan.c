@@ -205,7 +205,7 @@ static int64_t count_items(const mha_attention_problem* p, int32_t tile) {
 static int32_t count_parts(const mha_context* ctx, const mha_attention_problem* p) {
   const int64_t queries = p->queries.max_length;
   const int64_t keys = mha_min(p->keys.max_length, queries + p->window_left + p->window_right);
-  if (keys <= 1024 || p->bias.data != NULL) return 1;  // A part's lse could not hold a huge bias.
+  if (keys <= 1024 || p->bias.data != NULL) return 1;  // Parts carry no bias shift.
   // A causal tile has half the keys, on average.
   const int64_t wanted = (p->window_right == 1 && queries >= keys ? 2 : 1) * ctx->gpu.sm_count;
   const int64_t parts = mha_min(wanted / count_items(p, 128), 3 * keys / queries);
@@ -220,7 +220,7 @@ mha_hopper_cut mha_hopper_choose_cut(const mha_context* ctx, const mha_attention
                                      mha_hopper_variant variant) {
   const int32_t widest = 64 * MHA_HOPPER_GROUPS(mha_max32(p->dim, p->value_dim), variant);
   if (p->batch_invariant) return (mha_hopper_cut){widest, 1};
-  mha_hopper_cut best = {128, count_parts(ctx, p)};
+  mha_hopper_cut best = {128, p->uncut ? 1 : count_parts(ctx, p)};
   if (best.parts > 1) return best;
   int64_t least = INT64_MAX;
   for (int32_t tile = p->keys.max_length > 256 ? widest : 128; tile > 0; tile -= 64) {
