@@ -98,7 +98,8 @@ typedef struct {
   int64_t batch_offset;
   int64_t head_offset;
 
-  bool deterministic;           // backward gives the same bits on every run (forward always does)
+  // Forward gives the same bits on every run that has the scratch which measuring asks for.
+  bool deterministic;           // so does backward
   bool batch_invariant;         // also, a sequence's bits do not depend on the rest of the batch
   mha_attention_family family;  // MHA_UNSUPPORTED if the family forced does not cover the call
 

@@ -2,6 +2,7 @@
 // packing that feeds it, and the cutting of work for a GPU that it would not fill.
 // tests/support/attention_case.h explains the lines.
 #include <cmath>
+#include <future>
 
 #include "tests/simulator/simulator.h"
 #include "tests/support/attention_fixture.h"
@@ -87,6 +88,17 @@ TEST_P(HopperAttention, HidesANaNKeyAndShowsAVisibleOne) {
   }
 }
 
+// Such a call reaches the driver, for its tensor maps, before it reaches the runtime.
+TEST_P(HopperAttention, APlainCallMayBeTheFirstOfItsThread) {
+  AttentionCase c(this, "batch=1 heads=2 queries=20 keys=70 dim=16 grads=none", family);
+  const auto forward = [&] { return mha_attention_forward(ctx, &c.args); };
+  ASSERT_TRUE(ok(forward()));
+  const Array expected = read(c.args.out);
+  write(c.args.out, Array::zeros(expected.shape));
+  ASSERT_TRUE(ok(std::async(std::launch::async, forward).get()));
+  EXPECT_TRUE(is_same(read(c.args.out), expected));
+}
+
 // The simulated GPU is otherwise too small for any call to leave SMs free.
 void check_on_a_large_gpu(Backend backend, const std::string& defaults, bool has_parts,
                           std::initializer_list<const char*> lines) {
@@ -111,6 +123,26 @@ TEST_P(HopperAttention, CutsLongKeysIntoParts) {
        "batch=3 packed alibi softcap=4", "heads=4 mask=qk key_mask=holes", "key_begin key_end",
        "causal top_left", "heads=1 queries=1100 keys=1100 causal dim=8",
        "queries=100 cache=16 cache_full causal"});
+}
+
+TEST_P(HopperAttention, PartsWeighTiedHugeScoresByTheirCount) {
+  constexpr int64_t kQueries = 20, kKeys = 1600, kDim = 8;
+  const mha::simulator::Pose pose({90, 91, 32});
+  Tester t(backend);
+  for (const double size : {1e2, 1e4, 1e15}) {
+    // The best key comes once at the start, with value 4, and three times at the end, with 0.
+    Array k = Array::zeros({1, kKeys, 1, kDim}), v = k;
+    for (const int64_t key : {kKeys - 3, kKeys - 2, kKeys - 1, int64_t{0}}) k[key * kDim] = size;
+    for (int64_t i = 0; i < kDim; ++i) v[i] = 4;
+    mha_attention_args args{};
+    args.q = t.input_of(MHA_BF16, Array::full({1, kQueries, 1, kDim}, size));
+    args.k = t.input_of(MHA_BF16, k);
+    args.v = t.input_of(MHA_BF16, v);
+    args.out = t.output(MHA_BF16, {1, kQueries, 1, kDim});
+    args.family = family;
+    ASSERT_TRUE(t.ok(mha_attention_forward(t.ctx, &args)));
+    EXPECT_TRUE(is_same(t.read(args.out), Array::full({1, kQueries, 1, kDim}, 1))) << size;
+  }
 }
 
 TEST_P(HopperAttention, KeepsKeysWholeWhereItMust) {

@@ -338,11 +338,14 @@ class ForwardWarp {
     const float totals[2] = {softmax_.total(0), softmax_.total(1)};
     const float reference = lower ? softmax_.reference(1) : softmax_.reference(0);
     const float shift = lower ? shift_[1] : shift_[0];
-    const mha_softmax_result result = mha_close_softmax(
-        &p_, done.head, shift, S::kKeepsProducts ? reference * p_.scale : reference,
-        lower ? totals[1] : totals[0]);
+    const float top = S::kKeepsProducts ? reference * p_.scale : reference;
+    const float total = lower ? totals[1] : totals[0];
+    const mha_softmax_result result = mha_close_softmax(&p_, done.head, shift, top, total);
     if (exists && lane_index() % 4 < 2 && p_.lse.data != nullptr) {
-      *mha_row_of(&p_.lse, &done.sequence, done.head, query) = result.lse;
+      float* lse = mha_row_of(&p_.lse, &done.sequence, done.head, query);
+      const bool is_part = params_.order.parts > 1;  // see mha_hopper_take_parts
+      lse[0] = is_part ? top : result.lse;
+      if (is_part) lse[1] = total;
     }
     const float other = __shfl_xor_sync(kAllLanes, result.factor, 1);
     factor[0] = lower ? other : result.factor;

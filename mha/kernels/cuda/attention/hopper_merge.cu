@@ -14,7 +14,7 @@ struct MergeParams {
   mha_attention_problem problem;
   mha_hopper_order order;
   mha_token_view outs;
-  mha_row_view lses;
+  mha_row_view tops_and_sums;
   int parts;
 };
 
@@ -40,14 +40,15 @@ __global__ void __launch_bounds__(kThreads)
       float sums[8] = {};
 #pragma unroll 4
       for (int part = 0; part < params.parts; ++part) {
-        const float lse = *mha_row_of(&params.lses, &s, work.head, part * p.queries.rows + query);
+        const float2 own = *reinterpret_cast<const float2*>(
+            mha_row_of(&params.tops_and_sums, &s, work.head, part * p.queries.rows + query));
         const uint4 loaded = chunks(params.outs, part)[chunk];
         const uint32_t pairs[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
         const float old = top;
-        top = fmaxf(top, lse);
+        top = fmaxf(top, own.x);
         const float base = top == -INFINITY ? 0.0F : top;
         const float shrink = fast_exp2((old - base) * kLog2E);
-        const float weight = fast_exp2((lse - base) * kLog2E);
+        const float weight = own.y * fast_exp2((own.x - base) * kLog2E);
         total = total * shrink + weight;
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -75,11 +76,11 @@ mha_status mha_hopper_take_parts(mha_context* ctx, int32_t parts, mha_attention_
   const int64_t slice = rows * p->heads;
   const int64_t count = packed ? slice : slice * p->batch;
   void* outs = nullptr;
-  void* lses = nullptr;
+  void* pairs = nullptr;
   MHA_TRY(mha_scratch_take(ctx, count * p->value_dim * 2, &outs));
-  MHA_TRY(mha_scratch_take(ctx, count * sizeof(float), &lses));
+  MHA_TRY(mha_scratch_take(ctx, count * sizeof(float2), &pairs));
   p->out = {outs, packed ? 0 : slice * p->value_dim, p->value_dim, rows * p->value_dim, 1};
-  p->lse = {static_cast<float*>(lses), packed ? 0 : slice, rows, 1};
+  p->lse = {static_cast<float*>(pairs), packed ? 0 : 2 * slice, 2 * rows, 2};
   // These two wait for the merge.
   p->sinks = {};
   p->keep_scale = 1.0F;

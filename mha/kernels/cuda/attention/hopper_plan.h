@@ -88,7 +88,9 @@ mha_hopper_variant mha_hopper_variant_of(const mha_attention_problem* problem, b
 mha_hopper_cut mha_hopper_choose_cut(const mha_context* ctx, const mha_attention_problem* problem,
                                      mha_hopper_variant variant);
 
-// Points the problem's results at scratch, where each part has its own run of the token axis.
+// Points the problem's results at scratch, where each part has its own run of the token axis. In
+// place of lse a part leaves a top score and the sum of exp(score - top): a huge score would
+// swallow the logarithm of that sum.
 mha_status mha_hopper_take_parts(mha_context* ctx, int32_t parts, mha_attention_problem* problem);
 mha_status mha_hopper_merge_parts(mha_context* ctx, int32_t parts,
                                   const mha_attention_problem* partial,
