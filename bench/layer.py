@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 from collections.abc import Callable, Sequence
 
 import torch
@@ -106,6 +107,9 @@ class _Problem:
         passes[BOTH]()
         notes: Notes = {}
         if self.case.device == "cuda":
+            # Gradients of the last pass that were freed during this one would lower its peak.
+            torch.cuda.synchronize()
+            gc.collect()
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()
             passes[BOTH]()
