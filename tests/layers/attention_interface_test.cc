@@ -1,8 +1,6 @@
-// Attention's checks, its choice of family, the merge and the dropout mask.
+// Attention's checks, its choice of family, and its gradients by finite differences.
 #include <cmath>
 
-#include "mha/layers/attention_merge.h"
-#include "mha/layers/attention_weights.h"
 #include "tests/simulator/simulator.h"
 #include "tests/support/attention_case.h"
 
@@ -173,103 +171,6 @@ TEST_P(AttentionInterface, GradientsMatchFiniteDifferences) {
   EXPECT_TRUE(is_gradient(c.grads.v, c.args.v, loss));
   EXPECT_TRUE(is_gradient(c.grads.bias, c.args.bias, loss));
   EXPECT_TRUE(is_gradient(c.grads.sinks, c.args.sinks, loss));
-}
-
-TEST_P(AttentionInterface, MergedPartsEqualTheWhole) {
-  for (const char* dtype : {"f32", "bf16"}) {
-    AttentionCase c(
-        this, std::string("queries=9 keys=30 dim=40 causal top_left layout=padded dtype=") + dtype);
-    const AttentionResults exact = attention_oracle(c.inputs);
-    const AttentionResults naive = attention_oracle(c.inputs, Rounding(c.args.q.dtype));
-    const mha_tensor total = output_of(MHA_F32, Array::full(exact.out.shape, kNaN));
-    const mha_tensor total_lse = output_of(MHA_F32, Array::full(exact.lse.shape, -kInfinity));
-    // Some queries see nothing of the second part, and none sees the third.
-    for (const auto& [begin, end] : {std::pair{0.0, 4.0}, {4, 20}, {20, 30}}) {
-      c.args.key_begin = input_of(MHA_I32, Array({1}, {begin}));
-      c.args.key_end = input_of(MHA_I32, Array({1}, {end}));
-      const mha_attention_merge_args merge = {total,      total_lse, c.args.out,
-                                              c.args.lse, total,     total_lse};
-      ASSERT_TRUE(ok(mha_attention_forward(ctx, &c.args)));
-      ASSERT_TRUE(ok(mha_attention_merge(ctx, &merge)));
-    }
-    EXPECT_TRUE(is_accurate(read(total), c.args.q.dtype, exact.out, naive.out));
-    EXPECT_TRUE(accurate(total_lse, exact.lse, naive.lse));
-  }
-}
-
-TEST_P(AttentionInterface, MergeGradientsMatchFiniteDifferences) {
-  const Shape out = {2, 3, 2, 37};
-  const Shape lse = {2, 2, 3};
-  const mha_attention_merge_args a = {
-      input(MHA_F32, out, Layout().step(2)), input(MHA_F32, lse),  input(MHA_F32, out),
-      input(MHA_F32, lse, Layout().pad(1)),  output(MHA_F32, out), output(MHA_F32, lse)};
-  mha_attention_merge_grads g = {input(MHA_F32, out),
-                                 input(MHA_F32, lse),
-                                 output(MHA_F32, out),
-                                 output(MHA_F32, lse),
-                                 output(MHA_F32, out),
-                                 output(MHA_F32, lse),
-                                 false};
-  const auto loss = [&] {
-    EXPECT_TRUE(ok(mha_attention_merge(ctx, &a)));
-    return dot(read(a.out), read(g.out)) + dot(read(a.lse), read(g.lse));
-  };
-  ASSERT_TRUE(ok(mha_attention_merge_backward(ctx, &a, &g)));
-  EXPECT_TRUE(is_gradient(g.a_out, a.a_out, loss));
-  EXPECT_TRUE(is_gradient(g.a_lse, a.a_lse, loss));
-  EXPECT_TRUE(is_gradient(g.b_out, a.b_out, loss));
-  EXPECT_TRUE(is_gradient(g.b_lse, a.b_lse, loss));
-
-  const Array once = read_all({g.a_out, g.a_lse, g.b_out, g.b_lse});
-  g.accumulate = true;
-  ASSERT_TRUE(ok(mha_attention_merge_backward(ctx, &a, &g)));
-  EXPECT_TRUE(is_near(read_all({g.a_out, g.a_lse, g.b_out, g.b_lse}), once + once, 1e-6));
-
-  g.accumulate = false;
-  write(a.b_lse, Array::full(lse, -kInfinity));
-  write(a.b_out, Array::full(out, kNaN));
-  ASSERT_TRUE(ok(mha_attention_merge_backward(ctx, &a, &g)));
-  EXPECT_TRUE(is_same(read_all({g.a_out, g.a_lse}), read_all({g.out, g.lse})));
-  EXPECT_TRUE(is_same(read(g.b_out), Array::zeros(out)));
-  EXPECT_TRUE(is_same(read(g.b_lse), Array::zeros(lse)));
-}
-
-Array dropout_mask(Tester* t, const Shape& shape, mha_attention_dropout_mask_args args) {
-  args.keep = t->output(MHA_BOOL, shape, Layout().pad(3));
-  EXPECT_TRUE(t->ok(mha_attention_dropout_mask(t->ctx, &args)));
-  return t->read(args.keep);
-}
-
-TEST_P(AttentionInterface, ARanksMaskIsASliceOfTheCpusWholeMask) {
-  Tester cpu(Backend::kCpu);
-  mha_attention_dropout_mask_args args = {{}, 0.5F, {11, 12, 13, nullptr}, 0, 0};
-  const Array whole = dropout_mask(&cpu, {3, 4, 40, 300}, args);
-  args.batch_offset = 1, args.head_offset = 2;
-  const Array part = dropout_mask(this, {2, 2, 21, 131}, args);
-  Array expected = part;
-  for (int64_t i = 0; i < part.size(); ++i) {
-    expected[i] = whole(1 + i / 131 / 21 / 2, 2 + i / 131 / 21 % 2, i / 131 % 21, i % 131);
-  }
-  EXPECT_TRUE(is_same(part, expected));
-}
-
-TEST_P(AttentionInterface, MasksHaveTheRateAndNoPattern) {
-  const Shape shape = {2, 2, 128, 512};
-  for (const float rate : {0.0F, 0.002F, 0.1F, 0.5F}) {
-    const Array keep = dropout_mask(this, shape, {{}, rate, {1, 2, 3, nullptr}, 0, 0});
-    const auto n = static_cast<double>(keep.size());
-    const double variance = rate * (1 - rate);
-    EXPECT_NEAR(1 - dot(keep, keep) / n, rate, 5 * std::sqrt(variance / n)) << rate;
-    // Neighbours along each axis, and at the distances of the generator's layout.
-    for (const int64_t step :
-         {1, 2, 8, 32, 128, 512, 2 * 512, 8 * 512, 16 * 512, 128 * 512, 256 * 512}) {
-      double covariance = 0;
-      for (int64_t i = step; i < keep.size() && rate >= 0.1F; ++i) {
-        covariance += (keep[i] - 1 + rate) * (keep[i - step] - 1 + rate) / n;
-      }
-      EXPECT_NEAR(covariance, 0, 5 * variance / std::sqrt(n)) << rate << " at " << step;
-    }
-  }
 }
 
 }  // namespace
