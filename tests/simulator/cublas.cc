@@ -11,7 +11,6 @@ struct cublasLtMatmulDescOpaque_t {
   int32_t transpose_a = CUBLAS_OP_N, transpose_b = CUBLAS_OP_N;
   uint32_t epilogue = CUBLASLT_EPILOGUE_DEFAULT;
   void* bias = nullptr;
-  int32_t bias_type = -1;  // that of d
 };
 
 struct cublasLtMatrixLayoutOpaque_t {
@@ -120,17 +119,7 @@ struct Matmul {
     std::vector<float> result(m * n);
     multiply(left.data(), right.data(), m, n, k, result.data());
 
-    const bool sums_b = description.epilogue == CUBLASLT_EPILOGUE_BGRADB;
-    const auto type =
-        description.bias_type < 0 ? d.layout.type : cudaDataType_t(description.bias_type);
-    const Matrix bias = {description.bias, {type, sums_b ? n : m, 1, 0}};
-    if (sums_b || description.epilogue == CUBLASLT_EPILOGUE_BGRADA) {
-      std::vector<float> sums(bias.layout.rows);
-      for (int64_t i = 0; i < bias.layout.rows; ++i) {
-        for (int64_t l = 0; l < k; ++l) sums[i] += sums_b ? right[i * k + l] : left[l * m + i];
-      }
-      bias.write(0, sums.data());
-    }
+    const Matrix bias = {description.bias, {d.layout.type, m, 1, 0}};
     const bool adds_bias = description.epilogue == CUBLASLT_EPILOGUE_BIAS;
     const std::vector<float> shift = adds_bias ? bias.read(0) : std::vector<float>(m);
     const std::vector<float> old = beta != 0 ? c.read(batch) : std::vector<float>(m * n);
@@ -153,11 +142,8 @@ cublasStatus_t check(const Description& product, const Layout& a, const Layout& 
       c.rows != d.rows || c.columns != d.columns) {
     return CUBLAS_STATUS_INVALID_VALUE;
   }
-  const bool supported = a.type == b.type && c.type == d.type &&
-                         (d.type == a.type || d.type == CUDA_R_32F) &&
-                         (product.bias_type < 0 || product.bias_type == d.type) &&
-                         (product.epilogue != CUBLASLT_EPILOGUE_BGRADA || !ta) &&
-                         (product.epilogue != CUBLASLT_EPILOGUE_BGRADB || tb);
+  const bool supported =
+      a.type == b.type && c.type == d.type && (d.type == a.type || d.type == CUDA_R_32F);
   return supported ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED;
 }
 
@@ -185,8 +171,7 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t product,
   if (attribute == CUBLASLT_MATMUL_DESC_TRANSA) return set(product->transpose_a, value, bytes);
   if (attribute == CUBLASLT_MATMUL_DESC_TRANSB) return set(product->transpose_b, value, bytes);
   if (attribute == CUBLASLT_MATMUL_DESC_EPILOGUE) return set(product->epilogue, value, bytes);
-  if (attribute == CUBLASLT_MATMUL_DESC_BIAS_POINTER) return set(product->bias, value, bytes);
-  return set(product->bias_type, value, bytes);
+  return set(product->bias, value, bytes);
 }
 
 cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* layout, cudaDataType_t type,
