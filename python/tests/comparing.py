@@ -28,14 +28,16 @@ def assert_agrees(function, reference, *inputs):
     one rounding. In float32 it is within 2e-5 of the largest value."""
     ours, exact = results(function, inputs), results(reference, inputs, torch.float64)
     naive = results(reference, inputs)
-    for slack, *groups in zip((2, 3), ours, exact, naive, strict=True):
+    for kind, slack, *groups in zip(
+        ("output", "gradient"), (2, 3), ours, exact, naive, strict=True
+    ):
         for index, (value, truth, plain) in enumerate(zip(*groups, strict=True)):
             assert value.shape == truth.shape
             if value.numel() == 0:
                 continue
             rounding = max(torch.finfo(value.dtype).eps / 2, 2e-5) * max(truth.abs().max(), 1e-1)
             limit = slack * (plain - truth).abs().max() + rounding
-            assert (value - truth).abs().max() <= limit, f"{'output' * (slack == 2)} {index}"
+            assert (value - truth).abs().max() <= limit, f"{kind} {index}"
     assert ours[0][0].dtype == naive[0][0].dtype
 
 

@@ -141,7 +141,6 @@ TEST_F(Faults, BulkCopies) {
   EXPECT_DEATH(copies(through_bulk_copies, kEarlyExit), "exits before a bulk store");
 }
 
-// Multiplies by a product that comes to 1.
 __global__ void release_a_tile(Params p) {
   uint64_t* empty = shared_memory<uint64_t>() + 128;
   if (threadIdx.x == 0) mbarrier_init(empty, kCount);
@@ -158,6 +157,7 @@ TEST_F(Faults, ReleaseBeforeTheLoadsAreDone) {
   EXPECT_DEATH(copies(release_a_tile, kNoFence), "no fence_async_shared came after ldmatrix");
 }
 
+// Multiplies by a product that comes to 1.
 __global__ void through_wgmma(Params p) {
   uint32_t* tile = shared_memory<uint32_t>();
   const uint32_t quarters = pack<f16>(0.25F, 0.25F);

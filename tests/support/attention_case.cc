@@ -13,12 +13,10 @@ namespace {
 
 constexpr char kNames[] =
     " dtype batch queries keys heads kv_heads dim value_dim seed causal top_left scale window_left"
-    " window_right softcap dropout batch_offset head_offset deterministic batch_invariant "
-    "accumulate"
-    " query_lengths key_lengths key_begin key_end alibi sinks d_lse device_rng lengths packed"
-    " islands unbounded key_mask mask bias bias_f32 bias_hides spread layout cache cache_dtype "
-    "cache_scales"
-    " cache_queries cache_pointers cache_full grads no_lse weights ";
+    " window_right softcap dropout batch_offset head_offset deterministic batch_invariant"
+    " accumulate query_lengths key_lengths key_begin key_end alibi sinks d_lse device_rng lengths"
+    " packed islands unbounded key_mask mask bias bias_f32 bias_hides spread layout cache"
+    " cache_dtype cache_scales cache_queries cache_pointers cache_full grads no_lse weights ";
 
 mha_dtype dtype_named(const std::string& name) {
   for (mha_dtype dtype = MHA_F32; dtype <= MHA_BOOL; ++dtype) {
@@ -479,18 +477,6 @@ testing::AssertionResult AttentionCase::check(bool with_backward) {
     failures += std::string("\n") + o.name + ": " + verdict.message();
   }
   return failures.empty() ? testing::AssertionSuccess() : testing::AssertionFailure() << failures;
-}
-
-std::vector<mha_attention_family> families_of(Backend backend) {
-  if (backend == Backend::kCpu) return {MHA_ATTENTION_CPU};
-  return {MHA_ATTENTION_HOPPER, MHA_ATTENTION_PORTABLE, MHA_ATTENTION_DECODE,
-          MHA_ATTENTION_GENERIC};
-}
-
-const char* family_name(mha_attention_family family) {
-  static const char* const kFamilyNames[] = {"auto",   "hopper",  "portable",
-                                             "decode", "generic", "cpu"};
-  return kFamilyNames[family];
 }
 
 }  // namespace mha_test

@@ -7,9 +7,9 @@
 //   as in args causal top_left scale window_left window_right softcap dropout batch_offset
 //              head_offset deterministic batch_invariant accumulate
 //   drawn      query_lengths key_lengths key_begin key_end alibi sinks d_lse device_rng
-//   islands    per-query windows that jump about every 64 queries, some of them empty
 //              lengths: both, and equal where the sizes are
 //              packed[=q|k], with `unbounded` for no max_query_length or max_key_length
+//              islands: per-query windows that jump about every 64 queries, some of them empty
 //              key_mask=right|left|holes
 //              mask=AXES bias=AXES, such as bhqk, 1hqk or qk; bias_f32
 //              bias_hides=inf|huge: the value of some keys' bias, and of some whole rows'
@@ -87,10 +87,6 @@ class AttentionCase {
   mha_tensor weights_{};
   AttentionResults start_;  // what the gradients held, with `accumulate`
 };
-
-// The families that a back end may have.
-std::vector<mha_attention_family> families_of(Backend backend);
-const char* family_name(mha_attention_family family);
 
 }  // namespace mha_test
 

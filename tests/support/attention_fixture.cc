@@ -3,6 +3,19 @@
 namespace mha_test {
 namespace {
 
+// The families that a back end may have.
+std::vector<mha_attention_family> families_of(Backend backend) {
+  if (backend == Backend::kCpu) return {MHA_ATTENTION_CPU};
+  return {MHA_ATTENTION_HOPPER, MHA_ATTENTION_PORTABLE, MHA_ATTENTION_DECODE,
+          MHA_ATTENTION_GENERIC};
+}
+
+const char* family_name(mha_attention_family family) {
+  static const char* const kFamilyNames[] = {"auto",   "hopper",  "portable",
+                                             "decode", "generic", "cpu"};
+  return kFamilyNames[family];
+}
+
 // Whether the table of docs/attention.md promises the case to the family.
 bool is_promised(mha_attention_family family, const AttentionCase& c) {
   if (family == MHA_ATTENTION_CPU || family == MHA_ATTENTION_GENERIC) return true;

@@ -9,15 +9,6 @@
 namespace mha_test {
 namespace {
 
-Array joined(Tester* t, std::initializer_list<mha_tensor> tensors) {
-  std::vector<double> values;
-  for (const mha_tensor& tensor : tensors) {
-    const Array part = t->read(tensor);
-    values.insert(values.end(), part.values.begin(), part.values.end());
-  }
-  return {{static_cast<int64_t>(values.size())}, values};
-}
-
 // Each rank in turn puts its values into a sum of zeros, which is exact, and all compare.
 void expect_same_on_all_ranks(Tester* t, const mha_collective* collective, const Array& own) {
   for (int32_t rank = 0; rank < collective->size; ++rank) {
@@ -162,17 +153,17 @@ mha_status LayerCase::step() const {
 
 Array LayerCase::results() const {
   const mha_training_layer_weights& d = grads.weights;
-  return joined(t_, {args.out, grads.x, d.qkv_weight, d.qkv_bias, d.out_weight, d.out_bias,
-                     d.norm_weight, d.norm_bias});
+  return t_->read_all({args.out, grads.x, d.qkv_weight, d.qkv_bias, d.out_weight, d.out_bias,
+                       d.norm_weight, d.norm_bias});
 }
 
 Array LayerCase::replicated_results() const {
   const mha_training_layer_weights& d = grads.weights;
   const int64_t rows = options_.kv_heads == 1 ? 2 * options_.head_size : 0;
   const int64_t first = share_.heads * options_.head_size;
-  return joined(t_, {args.out, grads.x, d.out_bias, d.norm_weight, d.norm_bias,
-                     mha_tensor_slice(d.qkv_weight, 0, first, rows),
-                     mha_tensor_slice(d.qkv_bias, 0, first, rows)});
+  return t_->read_all({args.out, grads.x, d.out_bias, d.norm_weight, d.norm_bias,
+                       mha_tensor_slice(d.qkv_weight, 0, first, rows),
+                       mha_tensor_slice(d.qkv_bias, 0, first, rows)});
 }
 
 LayerInputs LayerCase::oracle_inputs() const {
