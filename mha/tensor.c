@@ -29,36 +29,49 @@ static bool has_axis(const mha_tensor* tensor, int32_t axis) {
   return tensor->dtype != MHA_ABSENT && is_rank(tensor->rank) && axis >= 0 && axis < tensor->rank;
 }
 
+// The stride of the axis before one with this stride and extent.
+static int64_t stride_over(int64_t stride, int64_t extent) {
+  return extent > 0 ? mha_size_mul(stride, extent) : stride;
+}
+
+// Extents beyond the rank are 0. It has no loop, so that the view is written once and in place:
+// callers build several for each call.
+static inline mha_tensor row_major(const void* data, mha_dtype dtype, int32_t rank, int64_t n0,
+                                   int64_t n1, int64_t n2, int64_t n3) {
+  const int64_t s2 = stride_over(1, n3);
+  const int64_t s1 = stride_over(s2, n2);
+  const int64_t s0 = stride_over(s1, n1);
+  return (mha_tensor){(void*)data,
+                      dtype,
+                      rank,
+                      {n0, n1, n2, n3},
+                      {rank > 0 ? s0 : 0, rank > 1 ? s1 : 0, rank > 2 ? s2 : 0, rank > 3 ? 1 : 0}};
+}
+
 mha_tensor mha_tensor_nd(const void* data, mha_dtype dtype, int32_t rank, const int64_t* shape) {
-  mha_tensor tensor = {.data = (void*)data, .dtype = dtype, .rank = rank};
-  if (!is_rank(rank) || (rank > 0 && shape == NULL)) return malformed(tensor);
-  int64_t stride = 1;
-  for (int32_t axis = rank - 1; axis >= 0; --axis) {
-    tensor.shape[axis] = shape[axis];
-    tensor.stride[axis] = stride;
-    if (shape[axis] > 0) stride = mha_size_mul(stride, shape[axis]);
+  if (!is_rank(rank) || (rank > 0 && shape == NULL)) {
+    return malformed((mha_tensor){.data = (void*)data, .dtype = dtype, .rank = rank});
   }
-  return tensor;
+  int64_t n[MHA_MAX_RANK] = {0};
+  for (int32_t axis = 0; axis < rank; ++axis) n[axis] = shape[axis];
+  return row_major(data, dtype, rank, n[0], n[1], n[2], n[3]);
 }
 
 mha_tensor mha_tensor_1d(const void* data, mha_dtype dtype, int64_t n0) {
-  return mha_tensor_nd(data, dtype, 1, &n0);
+  return row_major(data, dtype, 1, n0, 0, 0, 0);
 }
 
 mha_tensor mha_tensor_2d(const void* data, mha_dtype dtype, int64_t n0, int64_t n1) {
-  const int64_t shape[] = {n0, n1};
-  return mha_tensor_nd(data, dtype, 2, shape);
+  return row_major(data, dtype, 2, n0, n1, 0, 0);
 }
 
 mha_tensor mha_tensor_3d(const void* data, mha_dtype dtype, int64_t n0, int64_t n1, int64_t n2) {
-  const int64_t shape[] = {n0, n1, n2};
-  return mha_tensor_nd(data, dtype, 3, shape);
+  return row_major(data, dtype, 3, n0, n1, n2, 0);
 }
 
 mha_tensor mha_tensor_4d(const void* data, mha_dtype dtype, int64_t n0, int64_t n1, int64_t n2,
                          int64_t n3) {
-  const int64_t shape[] = {n0, n1, n2, n3};
-  return mha_tensor_nd(data, dtype, 4, shape);
+  return row_major(data, dtype, 4, n0, n1, n2, n3);
 }
 
 mha_tensor mha_tensor_slice(mha_tensor tensor, int32_t axis, int64_t start, int64_t count) {

@@ -231,6 +231,7 @@ mha_row_view mha_row_view_of(const mha_tensor* tensor, bool packed) {
 }
 
 mha_score_view mha_score_view_of(const mha_tensor* tensor, int32_t rank) {
+  if (!mha_is_present(tensor)) return (mha_score_view){0};
   int64_t s[MHA_MAX_RANK] = {0};
   for (int32_t axis = 0; has_elements(tensor) && axis < tensor->rank; ++axis) {
     if (tensor->shape[axis] > 1) s[axis + rank - tensor->rank] = tensor->stride[axis];
