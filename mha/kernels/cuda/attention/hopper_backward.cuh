@@ -245,10 +245,10 @@ __global__ void __launch_bounds__(3 * kGroupThreads, 1)
     auto& shared = *shared_memory<BackwardShared<S>>();
     const bool carries = params.grads.q.data != nullptr;
     if (threadIdx.x == 0) {
-      prefetch_tensor_map(&params.q.map);
-      prefetch_tensor_map(&params.k.map);
-      prefetch_tensor_map(&params.v.map);
-      prefetch_tensor_map(&params.dout.map);
+      prefetch_tensor_map(&params.q_map);
+      prefetch_tensor_map(&params.k_map);
+      prefetch_tensor_map(&params.v_map);
+      prefetch_tensor_map(&params.dout_map);
       const bool drops = S::drops(params.problem);
       shared.k_ring.init(1, 8);
       shared.v_ring.init(1, 8);
@@ -256,7 +256,7 @@ __global__ void __launch_bounds__(3 * kGroupThreads, 1)
       shared.stage_ring.init(drops ? 3 : 1, 8);
       shared.share_ring.init(1, 8);
       if constexpr (S::kBiased) {
-        if (params.problem.bias.data != nullptr) prefetch_tensor_map(&params.bias.map);
+        if (params.problem.bias.data != nullptr) prefetch_tensor_map(&params.bias_map);
         shared.bias_ring.init(1, 8);
       }
       shared.queue.init(8 + 2 + (carries ? 2 : 0));

@@ -9,16 +9,16 @@ namespace mha::hopper {
 
 constexpr int kBackwardKeys = 128;  // in a work item
 
-struct BackwardParams {
-  mha_hopper_source q, k, v, dout;
-  mha_attention_problem problem;
+struct BackwardParams : Inputs {
+  CUtensorMap dout_map;
   mha_attention_gradients grads;  // k and v have a head for each part of a group
   mha_hopper_order order;
   QueryTiles tiles;
   float log2_scale;
   int item_heads;       // the query heads in a work item
   bool follows_a_pass;  // see wide_kernel
-  mha_hopper_source bias;
+
+  __device__ __forceinline__ Source dout() const { return {dout_map, grads.out}; }
 };
 
 // The steps of a work item: each of its heads within each tile. The tiles go from last to first, so
@@ -164,15 +164,10 @@ __global__ void __launch_bounds__(kPrepareThreads)
 // Tensor maps for tiles of so many queries and keys.
 inline mha_status describe_inputs(mha_context* ctx, int queries, int keys, BackwardParams* params) {
   const mha_attention_problem& p = params->problem;
-  MHA_TRY(mha_hopper_describe(ctx, p.dtype, &p.q, {p.dim, p.queries.rows, p.heads, p.batch},
-                              queries, &params->q));
-  MHA_TRY(mha_hopper_describe(ctx, p.dtype, &params->grads.out,
-                              {p.value_dim, p.queries.rows, p.heads, p.batch}, queries,
-                              &params->dout));
-  MHA_TRY(mha_hopper_describe(ctx, p.dtype, &p.k, {p.dim, p.keys.rows, p.kv_heads, p.batch}, keys,
-                              &params->k));
-  return mha_hopper_describe(ctx, p.dtype, &p.v, {p.value_dim, p.keys.rows, p.kv_heads, p.batch},
-                             keys, &params->v);
+  MHA_TRY(params->describe(ctx, queries, keys));
+  return mha_hopper_describe(ctx, p.dtype, &params->grads.out,
+                             {p.value_dim, p.queries.rows, p.heads, p.batch}, queries,
+                             &params->dout_map);
 }
 
 // Points a gradient that is present at scratch with this many heads.
@@ -198,7 +193,7 @@ mha_status run_backward(mha_context* ctx, const mha_attention_problem& p,
   params.item_heads = p.heads / static_cast<int>(params.order.heads);
   params.log2_scale = kLog2E * p.scale;
   MHA_TRY(describe_inputs(ctx, S::kQueries, kBackwardKeys, &params));
-  if (S::kBiased) MHA_TRY(mha_hopper_describe_bias(ctx, &p, S::kQueries, &params.bias));
+  if (S::kBiased) MHA_TRY(mha_hopper_describe_bias(ctx, &p, S::kQueries, &params.bias_map));
 
   const mha_hopper_order rows = mha_hopper_plain_order(ctx, &p, &p.queries, p.heads, S::kQueries);
   void* counts = nullptr;

@@ -66,8 +66,8 @@ __device__ __forceinline__ void load_stage(const BackwardParams& params, Backwar
   uint64_t* barrier = &shared.stage_ring.full[slot];
   const uint32_t index = params.tiles.index<S::kQueries>(params.problem, s, head, query);
   mbarrier_arrive_and_expect(barrier, 2 * sizeof shared.q[0] + sizeof(Terms));
-  shared.q[slot].load(params.q, s.batch, head, s.query_start + query, barrier);
-  shared.dout[slot].load(params.dout, s.batch, head, s.query_start + query, barrier);
+  shared.q[slot].load(params.q(), s.batch, head, s.query_start + query, barrier);
+  shared.dout[slot].load(params.dout(), s.batch, head, s.query_start + query, barrier);
   bulk_load(&shared.terms[slot], static_cast<const Terms*>(params.tiles.terms) + index,
             sizeof(Terms), barrier);
 }
@@ -90,8 +90,8 @@ __device__ __forceinline__ void feed_backward(const BackwardParams& params,
     // k and v have one buffer each, which the item before still uses: they wait in L2 meanwhile.
     bool needs_keys = loads;
     if (loads && work.steps.begin < work.steps.end && elect_one()) {
-      shared.k.prefetch(params.k, s.batch, work.kv_head, key);
-      shared.v.prefetch(params.v, s.batch, work.kv_head, key);
+      shared.k.prefetch(params.k(), s.batch, work.kv_head, key);
+      shared.v.prefetch(params.v(), s.batch, work.kv_head, key);
     }
 #pragma unroll 1
     for (Steps<S::kQueries> step(params, work); step.remain(); step.advance()) {
@@ -110,14 +110,14 @@ __device__ __forceinline__ void feed_backward(const BackwardParams& params,
         if (loads && p.bias.data != nullptr) {
           shared.bias_ring.wait_empty(bias_at);
           if (elect_one())
-            shared.bias.fetch(params.bias, s.batch, step.head, step.token, work.first,
+            shared.bias.fetch(params.bias(), s.batch, step.head, step.token, work.first,
                               shared.bias_ring.full);
           bias_at.advance();
         }
       }
       if (needs_keys) {
-        load_next(shared.v_ring, v_at, &shared.v, params.v, s.batch, work.kv_head, key);
-        load_next(shared.k_ring, k_at, &shared.k, params.k, s.batch, work.kv_head, key);
+        load_next(shared.v_ring, v_at, &shared.v, params.v(), s.batch, work.kv_head, key);
+        load_next(shared.k_ring, k_at, &shared.k, params.k(), s.batch, work.kv_head, key);
         needs_keys = false;
       }
     }

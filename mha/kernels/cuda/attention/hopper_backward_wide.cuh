@@ -63,14 +63,10 @@ template <typename S, Pass kPass>
 __device__ __forceinline__ void load_wide(const BackwardParams& params,
                                           WideShared<S, kPass>& shared) {
   using Shared = WideShared<S, kPass>;
-  const mha_hopper_source& for_s = Shared::kByQuery ? params.q : params.k;
-  const mha_hopper_source& for_dp = Shared::kByQuery ? params.dout : params.v;
-  const mha_hopper_source& first = Shared::kByQuery ? params.v
-                                   : Shared::kHasDp ? params.dout
-                                                    : params.q;
-  const mha_hopper_source& second = Shared::kByQuery ? params.k
-                                    : Shared::kHasDp ? params.q
-                                                     : params.dout;
+  const Source for_s = Shared::kByQuery ? params.q() : params.k();
+  const Source for_dp = Shared::kByQuery ? params.dout() : params.v();
+  const Source first = Shared::kByQuery ? params.v() : Shared::kHasDp ? params.dout() : params.q();
+  const Source second = Shared::kByQuery ? params.k() : Shared::kHasDp ? params.q() : params.dout();
   Cursor<1> rows_at[2];
   Cursor<Shared::kSlots> at;
   for (WorkQueue::Place item; shared.queue.wait(item); item.advance()) {

@@ -11,8 +11,8 @@ namespace mha::hopper {
 template <int kQueries, int kKeys>
 struct BiasTile : Tile<kQueries, kKeys> {
   // One lane calls this. What lies beyond the bias arrives as zeros.
-  __device__ __forceinline__ void fetch(const mha_hopper_source& source, int batch, int head,
-                                        int query, int key, uint64_t* barrier) {
+  __device__ __forceinline__ void fetch(Source source, int batch, int head, int query, int key,
+                                        uint64_t* barrier) {
     mbarrier_arrive_and_expect(barrier, sizeof *this);
     this->load(source, batch, head, query, barrier, key);
   }

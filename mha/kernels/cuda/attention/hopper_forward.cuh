@@ -22,13 +22,10 @@
 
 namespace mha::hopper {
 
-struct ForwardParams {
-  mha_hopper_source q, k, v;
-  mha_attention_problem problem;
+struct ForwardParams : Inputs {
   mha_hopper_order order;
   float log2_scale;  // what the softmax multiplies its input by
   float headroom;
-  mha_hopper_source bias;
 };
 
 template <typename T, int kDim_, mha_hopper_variant kVariant, int kKeys_, int kQuerySlots_,
@@ -83,14 +80,15 @@ __device__ __forceinline__ void feed_forward(const ForwardParams& params,
     const mha_sequence& s = work.sequence;
     const int kv_head = work.kv_head;
     if (loads) {
-      load_next(shared.q_ring, q_at, shared.q, params.q, s.batch, work.head, work.query_row);
+      load_next(shared.q_ring, q_at, shared.q, params.q(), s.batch, work.head, work.query_row);
     }
     const int ask_at = max(work.steps.begin, work.steps.end - 2 * S::kKeys);
 #pragma unroll 1
     for (int key = work.steps.begin; key < work.steps.end; key += S::kKeys) {
       if (loads && key == ask_at) shared.queue.ask();
       if (loads) {
-        load_next(shared.kv_ring, kv_at, shared.kv, params.k, s.batch, kv_head, s.key_start + key);
+        load_next(shared.kv_ring, kv_at, shared.kv, params.k(), s.batch, kv_head,
+                  s.key_start + key);
       }
       if constexpr (S::kMayDrop) {
         if (S::drops(p)) {
@@ -102,7 +100,8 @@ __device__ __forceinline__ void feed_forward(const ForwardParams& params,
         }
       }
       if (loads) {
-        load_next(shared.kv_ring, kv_at, shared.kv, params.v, s.batch, kv_head, s.key_start + key);
+        load_next(shared.kv_ring, kv_at, shared.kv, params.v(), s.batch, kv_head,
+                  s.key_start + key);
       }
       if (schedules && key == ask_at) {
         shared.queue.wait_until_asked(item);
@@ -236,8 +235,8 @@ class ForwardWarp {
   __device__ __forceinline__ void fetch_bias(int key) {
     __syncwarp();
     if (!elect_one()) return;
-    shared_.bias[warp_].fetch(params_.bias, work().sequence.batch, work().head, first_query(), key,
-                              &shared_.bias_arrived[warp_]);
+    shared_.bias[warp_].fetch(params_.bias(), work().sequence.batch, work().head, first_query(),
+                              key, &shared_.bias_arrived[warp_]);
   }
 
   __device__ __forceinline__ void make_biased_scores() {
@@ -389,16 +388,16 @@ __global__ void __launch_bounds__(S::kThreads, 1)
   if constexpr (kHasWgmma) {
     auto& shared = *shared_memory<ForwardShared<S>>();
     if (threadIdx.x == 0) {
-      prefetch_tensor_map(&params.q.map);
-      prefetch_tensor_map(&params.k.map);
-      prefetch_tensor_map(&params.v.map);
+      prefetch_tensor_map(&params.q_map);
+      prefetch_tensor_map(&params.k_map);
+      prefetch_tensor_map(&params.v_map);
       constexpr int kWarps = 4 * S::kGroups;
       shared.q_ring.init(1, kWarps);
       shared.kv_ring.init(1, kWarps);
       shared.keep_ring.init(4, kWarps);
       shared.queue.init(kWarps + (S::drops(params.problem) ? 4 : 2));
       if constexpr (S::kBiased) {
-        if (params.problem.bias.data != nullptr) prefetch_tensor_map(&params.bias.map);
+        if (params.problem.bias.data != nullptr) prefetch_tensor_map(&params.bias_map);
         for (uint64_t& barrier : shared.bias_arrived) mbarrier_init(&barrier, 1);
       }
       fence_async_shared();
@@ -420,15 +419,11 @@ __global__ void __launch_bounds__(S::kThreads, 1)
 template <typename S>
 mha_status launch_forward(mha_context* ctx, const mha_attention_problem& p, mha_hopper_cut cut) {
   static_assert(sizeof(ForwardShared<S>) <= 227 * 1024);
-  ForwardParams params = {};
-  MHA_TRY(mha_hopper_describe(ctx, p.dtype, &p.q, {p.dim, p.queries.rows, p.heads, p.batch},
-                              S::kQueries, &params.q));
-  MHA_TRY(mha_hopper_describe(ctx, p.dtype, &p.k, {p.dim, p.keys.rows, p.kv_heads, p.batch},
-                              S::kKeys, &params.k));
-  MHA_TRY(mha_hopper_describe(ctx, p.dtype, &p.v, {p.value_dim, p.keys.rows, p.kv_heads, p.batch},
-                              S::kKeys, &params.v));
-  if (S::kBiased) MHA_TRY(mha_hopper_describe_bias(ctx, &p, 16, &params.bias));
+  ForwardParams params;
   params.problem = p;
+  params.bias_map = {};
+  MHA_TRY(params.describe(ctx, S::kQueries, S::kKeys));
+  if (S::kBiased) MHA_TRY(mha_hopper_describe_bias(ctx, &p, 16, &params.bias_map));
   params.order = mha_hopper_forward_order(ctx, &p, cut);
   params.log2_scale = kLog2E * (S::kKeepsProducts ? p.scale : 1.0F);
   params.headroom = RunningSoftmax::kLog2Headroom / params.log2_scale;

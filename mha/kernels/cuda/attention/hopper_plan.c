@@ -117,26 +117,22 @@ mha_hopper_variant mha_hopper_variant_of(const mha_attention_problem* problem, b
 // ---- Tensor maps
 
 mha_status mha_hopper_describe(mha_context* ctx, mha_dtype dtype, const mha_token_view* view,
-                               mha_hopper_extent extent, int32_t box_tokens,
-                               mha_hopper_source* source) {
-  source->head_step = view->head != 0;
-  source->batch_step = view->batch != 0;
+                               mha_hopper_extent extent, int32_t box_tokens, CUtensorMap* map) {
   const cuuint64_t shape[] = {(cuuint64_t)extent.dim, (cuuint64_t)extent.tokens,
-                              source->head_step ? (cuuint64_t)extent.heads : 1,
-                              source->batch_step ? (cuuint64_t)extent.batch : 1};
+                              view->head != 0 ? (cuuint64_t)extent.heads : 1,
+                              view->batch != 0 ? (cuuint64_t)extent.batch : 1};
   const cuuint64_t stride_bytes[] = {(cuuint64_t)mha_max(2 * view->token, 16),
                                      (cuuint64_t)mha_max(2 * view->head, 16),
                                      (cuuint64_t)mha_max(2 * view->batch, 16)};
-  return mha_cuda_describe_tiles(ctx, dtype, view->data, shape, stride_bytes, box_tokens,
-                                 &source->map);
+  return mha_cuda_describe_tiles(ctx, dtype, view->data, shape, stride_bytes, box_tokens, map);
 }
 
 mha_status mha_hopper_describe_bias(mha_context* ctx, const mha_attention_problem* problem,
-                                    int32_t box_queries, mha_hopper_source* source) {
+                                    int32_t box_queries, CUtensorMap* map) {
   if (problem->bias.data == NULL) return MHA_OK;
   const mha_token_view view = bias_as_tokens(&problem->bias);
   return mha_hopper_describe(ctx, problem->dtype, &view, mha_hopper_bias_extent(problem),
-                             box_queries, source);
+                             box_queries, map);
 }
 
 // ---- The order of work

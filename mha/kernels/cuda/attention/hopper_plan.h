@@ -11,20 +11,14 @@
 extern "C" {
 #endif
 
-// The copy engine's description of q, k, v or the gradient of out. Its axes are (dim, token, head,
-// batch), and a box is 64 elements of some tokens.
-typedef struct {
-  CUtensorMap map;
-  int32_t head_step, batch_step;  // multiply the coordinates: 0 where the tensor is broadcast
-} mha_hopper_source;
-
 typedef struct {
   int32_t dim, tokens, heads, batch;
 } mha_hopper_extent;
 
+// The copy engine's description of q, k, v or the gradient of out. Its axes are (dim, token, head,
+// batch), and a box is 64 elements of some tokens. A broadcast axis has extent 1.
 mha_status mha_hopper_describe(mha_context* ctx, mha_dtype dtype, const mha_token_view* view,
-                               mha_hopper_extent extent, int32_t box_tokens,
-                               mha_hopper_source* source);
+                               mha_hopper_extent extent, int32_t box_tokens, CUtensorMap* map);
 
 // A work item is one tile of tokens of one head. The tiles of a head are numbered by slot; when the
 // sequences are packed they share the slots, and sequence b's begin at start / tile + b.
@@ -104,7 +98,7 @@ mha_status mha_hopper_pack_bias(mha_context* ctx, mha_attention_problem* problem
 // Of the bias and the mask together, with keys in place of dim. A broadcast axis counts as 1.
 mha_hopper_extent mha_hopper_bias_extent(const mha_attention_problem* problem);
 mha_status mha_hopper_describe_bias(mha_context* ctx, const mha_attention_problem* problem,
-                                    int32_t box_queries, mha_hopper_source* source);
+                                    int32_t box_queries, CUtensorMap* map);
 
 #ifdef __cplusplus
 }

@@ -6,7 +6,7 @@
 #define MHA_KERNELS_CUDA_ATTENTION_HOPPER_TILE_CUH_
 
 #include "mha/kernels/attention_mask.h"
-#include "mha/kernels/cuda/attention/hopper_plan.h"
+#include "mha/kernels/cuda/attention/hopper_inputs.cuh"
 #include "mha/kernels/cuda/attention/hopper_ring.cuh"
 
 namespace mha::hopper {
@@ -33,20 +33,19 @@ struct alignas(1024) Tile {
   }
 
   // One lane calls this. The barrier must expect sizeof(Tile) bytes.
-  __device__ __forceinline__ void load(const mha_hopper_source& source, int batch, int head,
-                                       int token, uint64_t* barrier, int column = 0) {
+  __device__ __forceinline__ void load(Source source, int batch, int head, int token,
+                                       uint64_t* barrier, int column = 0) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      tma_load(chunks[panel], &source.map, column + 64 * panel, token, head * source.head_step,
+      tma_load(chunks[panel], source.map, column + 64 * panel, token, head * source.head_step,
                batch * source.batch_step, barrier);
     }
   }
 
-  static __device__ __forceinline__ void prefetch(const mha_hopper_source& source, int batch,
-                                                  int head, int token) {
+  static __device__ __forceinline__ void prefetch(Source source, int batch, int head, int token) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      tma_prefetch(&source.map, 64 * panel, token, head * source.head_step,
+      tma_prefetch(source.map, 64 * panel, token, head * source.head_step,
                    batch * source.batch_step);
     }
   }
@@ -78,8 +77,7 @@ __device__ __forceinline__ void clear_rows_if(bool clears, int row, Tiles&... ti
 // The loading warp fills the ring's next slot with a tile.
 template <typename Tile, int kSlots>
 __device__ __forceinline__ void load_next(Ring<kSlots>& ring, Cursor<kSlots>& at, Tile* tiles,
-                                          const mha_hopper_source& source, int batch, int head,
-                                          int token) {
+                                          Source source, int batch, int head, int token) {
   ring.wait_empty(at);
   if (elect_one()) {
     mbarrier_arrive_and_expect(&ring.full[at.slot], sizeof(Tile));
