@@ -108,25 +108,33 @@ MHA_INLINE bool mha_cache_has_page(const mha_cache_side* side, int32_t page) {
   return address != 0 && address % 16 == 0;
 }
 
-// The id of the sequence's page number n, which must start below s->capacity; -1 if it is bad.
-MHA_INLINE int32_t mha_cache_page(const mha_cache_view* c, const mha_cached_sequence* s, int32_t n,
-                                  int32_t* fault) {
-  const int64_t entry = s->first_entry + n * c->id_stride;
-  const int32_t page = c->page_ids != NULL ? c->page_ids[entry] : (int32_t)entry;
-  if ((uint32_t)page < (uint32_t)c->pages && mha_cache_has_page(&c->k, page) &&
-      mha_cache_has_page(&c->v, page)) {
-    return page;
-  }
-  *fault = MHA_FAULT_PAGE;
-  return -1;
+MHA_INLINE int32_t mha_cache_page_number(const mha_cache_view* c, int32_t token) {
+  return c->page_shift >= 0 ? token >> c->page_shift : token / c->page_size;
 }
 
-// Needs 0 <= token < s->capacity.
+// What the page table holds for a token, unchecked. Needs 0 <= token < s->capacity.
+MHA_INLINE int32_t mha_cache_page_id(const mha_cache_view* c, const mha_cached_sequence* s,
+                                     int32_t token) {
+  const int64_t entry = s->first_entry + mha_cache_page_number(c, token) * c->id_stride;
+  return c->page_ids != NULL ? c->page_ids[entry] : (int32_t)entry;
+}
+
+// The slot of a token, given its page id.
+MHA_INLINE mha_cache_slot mha_cache_slot_in(const mha_cache_view* c, int32_t id, int32_t token,
+                                            int32_t* fault) {
+  mha_cache_slot slot = {id, token - mha_cache_page_number(c, token) * c->page_size};
+  if ((uint32_t)id < (uint32_t)c->pages && mha_cache_has_page(&c->k, id) &&
+      mha_cache_has_page(&c->v, id)) {
+    return slot;
+  }
+  *fault = MHA_FAULT_PAGE;
+  slot.page = -1;
+  return slot;
+}
+
 MHA_INLINE mha_cache_slot mha_cache_slot_of(const mha_cache_view* c, const mha_cached_sequence* s,
                                             int32_t token, int32_t* fault) {
-  const int32_t n = c->page_shift >= 0 ? token >> c->page_shift : token / c->page_size;
-  const mha_cache_slot slot = {mha_cache_page(c, s, n, fault), token - n * c->page_size};
-  return slot;
+  return mha_cache_slot_in(c, mha_cache_page_id(c, s, token), token, fault);
 }
 
 // The first element of one head of a token. Needs slot.page >= 0.

@@ -1,8 +1,8 @@
 // Decoding on the tensor cores, from 16-bit or 8-bit keys and values.
 //
-// The work is a stream from memory, so each warp runs alone, with its own keys (decode_ring.cuh),
-// and meets the others only to merge. Both products are transposed: the packed rows are few, and an
-// mma has 16 rows but only 8 columns.
+// The work is a stream from memory, so each warp has its own keys (decode_ring.cuh), and shares
+// nothing with the others until they merge. Both products are transposed: the packed rows are few,
+// and an mma has 16 rows but only 8 columns.
 //
 // 8-bit levels are widened exactly, and always to fp16, which takes the fewest instructions. Their
 // scales and zero points are applied on the other side of each product, in fp32:
@@ -42,6 +42,7 @@ class DecodeWarp {
       if (step >= 0) {
         const int key = work_.first_key + step * work_.stride;
         if (key >= work_.keys.end) break;
+        if (step % 4 == 3) keep_abreast(key);
         // This waits for q, so it comes after the first keys have been asked for.
         if (kQuantized && step == 0) convert_queries();
         copy_async_wait<MHA_DECODE_STAGES - 1>();
@@ -62,6 +63,12 @@ class DecodeWarp {
   using StepScores = Scores<kKeys / 16, kN, true>;
   static constexpr bool kQuantized = Ring::kQuantized;
   static constexpr int kQueries = StepScores::kQueries;
+
+  // A warp that fell behind would end alone, with too few copies in flight to keep memory busy. So
+  // the block's warps wait for each other, if the last of them has this step too.
+  __device__ __forceinline__ void keep_abreast(int key) const {
+    if (key + (plan_.warps - 1 - warp_index()) * kKeys < work_.keys.end) __syncthreads();
+  }
 
   __device__ __forceinline__ bool general_scores() const {
     return kGeneral && plan_.general_scores;

@@ -1,7 +1,8 @@
 // One warp's stream of keys and values, through its own ring of stages in shared memory.
 //
 // Keys are looked up in runs that lie in one page: of 16 if the page size allows, and otherwise of
-// one. Each lane finds a run, so the page table is consulted once for 32 of them.
+// one. Each lane finds a run, so the page table is consulted once for 32 of them. It is read one
+// such turn ahead, since a load queues behind the copies and the ring would drain meanwhile.
 #ifndef MHA_KERNELS_CUDA_ATTENTION_DECODE_RING_CUH_
 #define MHA_KERNELS_CUDA_ATTENTION_DECODE_RING_CUH_
 
@@ -27,7 +28,9 @@ class DecodeRing {
 
   __device__ __forceinline__ DecodeRing(const mha_attention_problem& problem,
                                         const mha_decode_plan& plan, const DecodeWork& work)
-      : p_(problem), plan_(plan), work_(work) {}
+      : p_(problem), plan_(plan), work_(work) {
+    read_page_id(own_run(0));
+  }
 
   __device__ __forceinline__ Stage stage(int step) const {
     constexpr int kStageBytes = kKeys * (2 * kRowBytes + (kQuantized ? sizeof(Quantizers) : 0));
@@ -45,8 +48,8 @@ class DecodeRing {
       const int runs = run_keys() == 1 ? kKeys : kKeys / MHA_DECODE_RUN;  // of a step
       const int lane = step * runs & 31;
       if (lane == 0) {
-        const int ahead = lane_index() * run_keys();
-        look_up(first_key + ahead / kKeys * work_.stride + ahead % kKeys);
+        look_up(own_run(step));
+        read_page_id(own_run(step + 32 * run_keys() / kKeys));
       }
       if (kGeneral && run_keys() == 1) {
         copy_step<1>(stage(step), first_key, lane);
@@ -62,6 +65,20 @@ class DecodeRing {
   __device__ __forceinline__ int run_keys() const {
     return kGeneral ? plan_.run_keys : MHA_DECODE_RUN;
   }
+
+  // The first key of the lane's run, in the turn that begins with `step`.
+  __device__ __forceinline__ int own_run(int step) const {
+    const int ahead = lane_index() * run_keys();
+    return work_.first_key + (step + ahead / kKeys) * work_.stride + ahead % kKeys;
+  }
+
+  __device__ __forceinline__ bool is_cached() const { return kQuantized || mha_has_cache(&p_); }
+
+  __device__ __forceinline__ void read_page_id(int key) {
+    if (is_cached() && key < work_.keys.end)
+      page_id_ = mha_cache_page_id(&p_.cache, &work_.sequence.cached, key);
+  }
+
   __device__ __forceinline__ void look_up(int key) {
     const mha_sequence& s = work_.sequence;
     k_ = v_ = nullptr;
@@ -69,12 +86,12 @@ class DecodeRing {
     if (key >= work_.keys.end || key + run_keys() <= work_.keys.begin) return;
     if (kGeneral && s.has_holes && mha_key_is_padding(&p_, &s, key))
       return;  // Runs are then of one key.
-    if (!kQuantized && !mha_has_cache(&p_)) {
+    if (!is_cached()) {
       k_ = mha_kv_row_of(&p_, &s, false, key, work_.kv_head).data;
       v_ = mha_kv_row_of(&p_, &s, true, key, work_.kv_head).data;
       return;
     }
-    slot_ = mha_cache_slot_of(&p_.cache, &s.cached, key, p_.fault);
+    slot_ = mha_cache_slot_in(&p_.cache, page_id_, key, p_.fault);
     if (slot_.page < 0) return;
     k_ = mha_cache_row(&p_.cache.k, slot_, work_.kv_head);
     v_ = mha_cache_row(&p_.cache.v, slot_, work_.kv_head);
@@ -153,6 +170,7 @@ class DecodeRing {
   const void* k_ = nullptr;
   const void* v_ = nullptr;
   mha_cache_slot slot_ = {-1, 0};
+  int page_id_ = -1;  // of its next run
 };
 
 }  // namespace mha::portable
