@@ -41,6 +41,14 @@ static CUcontext current_cuda_context(const mha_context* ctx) {
   return get(&current) == CUDA_SUCCESS ? current : NULL;
 }
 
+bool mha_cuda_is_in_own_context(const mha_context* ctx) {
+  CUresult (*get)(CUstream, CUcontext*) = NULL;
+  memcpy((void*)&get, (const void*)&ctx->get_stream_context, sizeof get);
+  CUcontext of_stream = NULL;
+  if (get(ctx->stream, &of_stream) != CUDA_SUCCESS || of_stream != ctx->cuda_context) return false;
+  return ctx->stream == NULL || current_cuda_context(ctx) == of_stream;  // NULL is the thread's.
+}
+
 static cudaError_t switch_device(int index, int* previous) {
   const cudaError_t error = cudaGetDevice(previous);
   return error == cudaSuccess && *previous != index ? cudaSetDevice(index) : error;
@@ -72,8 +80,10 @@ void mha_cuda_leave(const mha_context* ctx, int previous_device) {
     return mha_cuda_status(ctx, outcome, #function);    \
   } while (0)
 
-static mha_status note_cuda_context(mha_context* ctx) {
+static mha_status open_driver(mha_context* ctx) {
   MHA_TRY(mha_cuda_find_in_driver(ctx, "cuCtxGetCurrent", &ctx->get_cuda_context));
+  MHA_TRY(mha_cuda_find_in_driver(ctx, "cuStreamGetCtx", &ctx->get_stream_context));
+  MHA_TRY(mha_cuda_find_in_driver(ctx, "cuLaunchKernelEx", &ctx->launch_kernel));
   int previous = 0;
   MHA_TRY(mha_cuda_enter(ctx, &previous));
   ctx->cuda_context = current_cuda_context(ctx);
@@ -102,7 +112,7 @@ static mha_status open_gpu(mha_context* ctx) {
                        .shared_bytes = (int32_t)properties.sharedMemPerBlockOptin,
                        .l2_bytes = properties.l2CacheSize};
   (void)snprintf(ctx->name, sizeof ctx->name, "%s", properties.name);
-  return note_cuda_context(ctx);
+  return open_driver(ctx);
 }
 
 static void free_on_gpu(int index, void* memory) {

@@ -115,6 +115,22 @@ TEST_P(Robustness, EachCallMayBeTheFirstOfItsThread) {
   }
 }
 
+// A context remembers what the driver calls its kernels, and that holds in one CUcontext only.
+TEST_P(Robustness, TheThreadAndTheStreamMayBeInAnotherCudaContext) {
+  if (!on_simulator()) GTEST_SKIP() << "only the simulator offers a second CUcontext";
+  int& current = mha::simulator::controls()->context;
+  Sample sample(this, "attention");
+  const Array expected = reference_results(backend, "attention");
+  for (const auto& [of_thread, of_stream] : {std::pair(1, 1), {0, 0}, {0, 1}, {1, 0}, {0, 0}}) {
+    current = of_stream;
+    const BusyStream stream(ctx);
+    current = of_thread;
+    for (const mha_tensor& t : sample.outputs) write(t, Array::full({mha_tensor_count(t)}, 1));
+    EXPECT_TRUE(ok(sample.run())) << "thread in " << of_thread << ", stream in " << of_stream;
+    EXPECT_TRUE(is_same(sample.results(), expected));
+  }
+}
+
 // Makes a sample's calls on copies of its inputs, which hold NaN but from just before the calls to
 // just after them, in the order of the context's stream.
 class FleetingInputs {

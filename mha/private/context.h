@@ -33,7 +33,14 @@ typedef enum {
 // What a kernel found wrong in device memory: it stores one of these to *mha_context.fault.
 enum { MHA_FAULT_LENGTH = 1, MHA_FAULT_OFFSETS = 2, MHA_FAULT_PAGE = 3, MHA_FAULT_CAPACITY = 4 };
 
-enum { MHA_MESSAGE_BYTES = 512, MHA_COUNTERS = 16384, MHA_PREPARED_KERNELS = 128 };
+enum { MHA_MESSAGE_BYTES = 512, MHA_COUNTERS = 16384, MHA_KNOWN_KERNELS = 256 };
+
+// What earlier launches of a kernel have found out.
+typedef struct {
+  const void* kernel;
+  void* function;  // its CUfunction in mha_context.cuda_context, or NULL
+  bool may_use_all_shared_memory;
+} mha_known_kernel;
 
 struct mha_context {
   mha_memory_source memory;
@@ -53,13 +60,15 @@ struct mha_context {
   // whoever uses one leaves it zero, which saves a memset for each launch.
   uint32_t* counters;
 
-  void* cuda_context;      // the driver's CUcontext that was current while this one was opened
-  void* get_cuda_context;  // the driver's cuCtxGetCurrent
+  void* cuda_context;        // the driver's CUcontext that was current while this one was opened
+  void* get_cuda_context;    // the driver's cuCtxGetCurrent
+  void* get_stream_context;  // its cuStreamGetCtx
+  void* launch_kernel;       // its cuLaunchKernelEx
 
   // The rest is found out at first use.
   int32_t built_architecture;  // see mha_cuda_built_architecture
-  int32_t prepared_count;      // kernels whose shared-memory limit has been raised
-  const void* prepared[MHA_PREPARED_KERNELS];
+  int32_t kernel_count;
+  mha_known_kernel kernels[MHA_KNOWN_KERNELS];
   void* encode_tensor_map;  // the driver's cuTensorMapEncodeTiled
   // cuBLASLt's handle and plans, behind a pointer so that only the layers that use it link it.
   void* gemm_plans;

@@ -15,8 +15,18 @@ struct CUgraph_st {
   bool invalidated = false;
 };
 
-struct CUstream_st {};
-struct CUctx_st {};
+struct CUstream_st {
+  CUcontext context;
+};
+
+struct CUfunc_st {
+  CUcontext context;
+  const void* kernel;
+};
+
+struct CUctx_st {
+  std::map<const void*, CUfunc_st> functions;
+};
 
 namespace mha::simulator {
 namespace {
@@ -29,7 +39,7 @@ constexpr size_t kPoisonedBytes = 4 << 20;
 std::recursive_mutex device_mutex;
 Controls settings;
 std::map<std::pair<int, const void*>, int> shared_limits;  // by device and kernel
-std::map<int, CUctx_st> primary_contexts;
+std::map<std::pair<int, int>, CUctx_st> contexts;          // by device and Controls::context
 
 struct Guarded {
   size_t bytes, guard;
@@ -39,10 +49,19 @@ std::map<void*, Guarded> guarded;
 thread_local std::map<cudaStream_t, CUgraph_st> captures;
 thread_local cudaError_t last_error = cudaSuccess;
 thread_local int current_device = 0;
-thread_local CUcontext current_context = nullptr;  // Only cudaSetDevice is relied on to set it.
+thread_local bool has_context = false;  // Only cudaSetDevice is relied on to give a thread one.
 thread_local Signature next_signature;
 
 cudaError_t refuse(cudaError_t error) { return last_error = error; }
+
+CUcontext current_context() {
+  const Lock lock(device_mutex);
+  return &contexts[{current_device, settings.context}];
+}
+
+CUcontext context_of(cudaStream_t stream) {
+  return stream != nullptr ? stream->context : current_context();
+}
 
 // Copies may read and fill the guards; only kernels may not.
 void run_with_guards(const std::function<void()>& work) {
@@ -172,14 +191,19 @@ cudaError_t cudaGetDevice(int* device) {
 
 cudaError_t cudaSetDevice(int device) {
   if (device < 0 || device >= settings.gpu.count) return refuse(cudaErrorInvalidDevice);
-  const Lock lock(device_mutex);
   current_device = device;
-  current_context = &primary_contexts[device];
+  has_context = true;
   return cudaSuccess;
 }
 
 CUresult cuCtxGetCurrent(CUcontext* context) {
-  *context = current_context;
+  *context = has_context ? current_context() : nullptr;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) {
+  if (stream == nullptr && !has_context) return CUDA_ERROR_INVALID_CONTEXT;
+  *context = context_of(stream);
   return CUDA_SUCCESS;
 }
 
@@ -198,6 +222,8 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** function
   if (must_fail()) return refuse(cudaErrorInvalidValue);
   const std::map<std::string, void*> functions = {
       {"cuCtxGetCurrent", reinterpret_cast<void*>(cuCtxGetCurrent)},
+      {"cuLaunchKernelEx", reinterpret_cast<void*>(cuLaunchKernelEx)},
+      {"cuStreamGetCtx", reinterpret_cast<void*>(cuStreamGetCtx)},
       {"cuTensorMapEncodeTiled", reinterpret_cast<void*>(cuTensorMapEncodeTiled)}};
   const bool known = functions.count(symbol) != 0;
   *function = known ? functions.at(symbol) : nullptr;
@@ -248,7 +274,7 @@ cudaError_t cudaMemsetAsync(void* memory, int byte, size_t bytes, cudaStream_t s
 // ---- Streams and graphs
 
 cudaError_t cudaStreamCreate(cudaStream_t* stream) {
-  *stream = new CUstream_st;
+  *stream = new CUstream_st{current_context()};
   return cudaSuccess;
 }
 
@@ -349,4 +375,27 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* ke
   }
   return enqueue(
       config->stream, [=] { run_kernel(*launch, controls()->seed++); }, true);
+}
+
+cudaError_t cudaGetFuncBySymbol(CUfunction* function, const void* kernel) {
+  const Lock lock(device_mutex);
+  if (settings.gpu.built_for == 0) return refuse(cudaErrorNoKernelImageForDevice);
+  if (must_fail()) return refuse(cudaErrorMemoryAllocation);  // It loads the kernel.
+  CUcontext context = current_context();
+  *function = &context->functions.try_emplace(kernel, CUfunc_st{context, kernel}).first->second;
+  return cudaSuccess;
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** arguments,
+                          void**) {
+  if (!has_context) return CUDA_ERROR_INVALID_CONTEXT;
+  if (function->context != current_context() || function->context != context_of(config->hStream))
+    return CUDA_ERROR_INVALID_HANDLE;
+  const cudaLaunchConfig_t same = {{config->gridDimX, config->gridDimY, config->gridDimZ},
+                                   {config->blockDimX, config->blockDimY, config->blockDimZ},
+                                   config->sharedMemBytes,
+                                   config->hStream,
+                                   reinterpret_cast<cudaLaunchAttribute*>(config->attrs),
+                                   config->numAttrs};
+  return static_cast<CUresult>(cudaLaunchKernelExC(&same, function->kernel, arguments));
 }

@@ -29,6 +29,7 @@ struct Controls {
   // If n > 0, the nth device call from now fails. Every call counts it down, so a value that is
   // still positive afterwards means that nothing failed.
   int64_t fail_call = 0;
+  int context = 0;  // which of a GPU's CUcontexts is current; each has its own CUfunctions
 
   // Running totals.
   int64_t launches = 0;  // kernels and cuBLASLt products

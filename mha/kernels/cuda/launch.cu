@@ -1,6 +1,6 @@
 #include "mha/kernels/cuda/launch.cuh"
 
-#include <algorithm>
+#include <cuda.h>
 
 #include "mha/private/device.h"
 
@@ -20,16 +20,45 @@ namespace {
 // do not tell sm_90 from sm_90a; so each image states its level as its thread limit.
 __global__ void __launch_bounds__(MHA_LEVEL) level_probe() {}
 
-// A kernel may use more than 48 KiB only after asking, once for each device.
-cudaError_t allow_shared_memory(mha_context* ctx, const void* kernel, int bytes) {
-  const void** known = ctx->prepared + ctx->prepared_count;
-  if (bytes <= 48 * 1024 || std::find(ctx->prepared, known, kernel) != known) return cudaSuccess;
-  const cudaError_t error = cudaFuncSetAttribute(
-      kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, ctx->gpu.shared_bytes);
-  if (error == cudaSuccess && ctx->prepared_count < MHA_PREPARED_KERNELS) {
-    ctx->prepared[ctx->prepared_count++] = kernel;
+// Once the context's table is full, a new kernel gets the spare entry and is forgotten again.
+mha_known_kernel* recall(mha_context* ctx, const void* kernel, mha_known_kernel* spare) {
+  for (int i = 0; i < ctx->kernel_count; ++i) {
+    if (ctx->kernels[i].kernel == kernel) return &ctx->kernels[i];
   }
+  mha_known_kernel* entry =
+      ctx->kernel_count < MHA_KNOWN_KERNELS ? &ctx->kernels[ctx->kernel_count++] : spare;
+  *entry = {kernel, nullptr, false};
+  return entry;
+}
+
+// A kernel may use more than 48 KiB only after asking, once for each device.
+cudaError_t allow_shared_memory(const mha_context* ctx, mha_known_kernel* known, int bytes) {
+  if (bytes <= 48 * 1024 || known->may_use_all_shared_memory) return cudaSuccess;
+  const cudaError_t error = cudaFuncSetAttribute(
+      known->kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, ctx->gpu.shared_bytes);
+  known->may_use_all_shared_memory = error == cudaSuccess;
   return error;
+}
+
+// The runtime looks up the kernel's CUfunction at each launch, which costs the host some 0.3 us.
+// One that is remembered holds for one CUcontext only. The driver numbers its attributes and errors
+// as the runtime does.
+cudaError_t launch_in_driver(const mha_context* ctx, mha_known_kernel* known,
+                             const cudaLaunchConfig_t& config, void** arguments) {
+  auto* function = static_cast<CUfunction>(known->function);
+  if (function == nullptr) {
+    const cudaError_t error = cudaGetFuncBySymbol(&function, known->kernel);
+    if (error != cudaSuccess) return error;
+    known->function = function;
+  }
+  static_assert(sizeof(CUlaunchAttribute) == sizeof(cudaLaunchAttribute));
+  const dim3 grid = config.gridDim, block = config.blockDim;
+  const auto shared_bytes = static_cast<unsigned>(config.dynamicSmemBytes);
+  auto* attributes = reinterpret_cast<CUlaunchAttribute*>(config.attrs);
+  const CUlaunchConfig same = {grid.x,  grid.y,       grid.z,        block.x,    block.y,
+                               block.z, shared_bytes, config.stream, attributes, config.numAttrs};
+  const auto launch = reinterpret_cast<decltype(&cuLaunchKernelEx)>(ctx->launch_kernel);
+  return static_cast<cudaError_t>(launch(&same, function, arguments, nullptr));
 }
 
 }  // namespace
@@ -75,8 +104,13 @@ mha_status mha_cuda_launch(mha_context* ctx, const void* kernel, const mha::Laun
   int previous = 0;
   MHA_TRY(mha_cuda_enter(ctx, &previous));
   void* arguments[] = {const_cast<void*>(params)};
-  cudaError_t error = allow_shared_memory(ctx, kernel, shape->shared_bytes);
-  if (error == cudaSuccess) error = cudaLaunchKernelExC(&config, kernel, arguments);
+  mha_known_kernel spare;
+  mha_known_kernel* known = recall(ctx, kernel, &spare);
+  cudaError_t error = allow_shared_memory(ctx, known, shape->shared_bytes);
+  if (error == cudaSuccess) {
+    error = mha_cuda_is_in_own_context(ctx) ? launch_in_driver(ctx, known, config, arguments)
+                                            : cudaLaunchKernelExC(&config, kernel, arguments);
+  }
   mha_cuda_leave(ctx, previous);
   return mha_cuda_status(ctx, error, "launching a kernel");
 }

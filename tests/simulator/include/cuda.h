@@ -1,4 +1,4 @@
-// Stands in for the driver's header: tensor maps and the current context.
+// Stands in for the driver's header: tensor maps, contexts and launches.
 #ifndef TESTS_SIMULATOR_INCLUDE_CUDA_H_
 #define TESTS_SIMULATOR_INCLUDE_CUDA_H_
 
@@ -8,8 +8,27 @@
 
 typedef uint32_t cuuint32_t;
 typedef uint64_t cuuint64_t;
-typedef enum { CUDA_SUCCESS, CUDA_ERROR_INVALID_VALUE, CUDA_ERROR_INVALID_CONTEXT = 201 } CUresult;
+typedef enum {
+  CUDA_SUCCESS,
+  CUDA_ERROR_INVALID_VALUE,
+  CUDA_ERROR_INVALID_CONTEXT = 201,
+  CUDA_ERROR_INVALID_HANDLE = 400,
+  CUDA_ERROR_UNKNOWN = 999
+} CUresult;
 typedef struct CUctx_st* CUcontext;
+typedef struct CUfunc_st* CUfunction;
+typedef struct CUstream_st* CUstream;
+
+typedef struct {
+  int opaque[5];  // a cudaLaunchAttribute
+} CUlaunchAttribute;
+
+typedef struct {
+  unsigned gridDimX, gridDimY, gridDimZ, blockDimX, blockDimY, blockDimZ, sharedMemBytes;
+  CUstream hStream;
+  CUlaunchAttribute* attrs;
+  unsigned numAttrs;
+} CUlaunchConfig;
 
 typedef struct CUtensorMap_st {
   __attribute__((aligned(64))) cuuint64_t opaque[16];
@@ -42,6 +61,9 @@ extern "C" {
 #endif
 
 CUresult cuCtxGetCurrent(CUcontext* context);
+CUresult cuStreamGetCtx(CUstream stream, CUcontext* context);
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** arguments,
+                          void** extra);
 CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank,
                                 void* base, const cuuint64_t* sizes, const cuuint64_t* strides,
                                 const cuuint32_t* box, const cuuint32_t* steps,
