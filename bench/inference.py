@@ -1,4 +1,4 @@
-"""Decoding from a paged cache, and the linear layer with 4-bit weights."""
+"""Decoding from a cache, and the linear layer with 4-bit weights."""
 
 import dataclasses
 import functools
@@ -23,13 +23,14 @@ _LAYERS = 8
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Decode(Case):
-    """One query a sequence. We read shuffled pages; the peers read a contiguous cache."""
+    """One query a sequence. The peers read a contiguous cache, whichever we read."""
 
     batch: int
     length: int
     kv_heads: int
     heads: int = 32
     dim: int = 128
+    paged: bool = True  # with shuffled pages; otherwise we read the very cache that they do
     eight_bits: bool = False  # with a scale for each token and head; the peer is our 16-bit cache
 
     unit = "TB/s"
@@ -52,7 +53,7 @@ class Decode(Case):
         k, v = self.random(2, self.batch, self.kv_heads, self.length, self.dim)
 
         def ours(dtype: torch.dtype) -> Passes:
-            cache = self._paged(k, v, dtype)
+            cache = self._our_cache(k.transpose(1, 2), v.transpose(1, 2), dtype)
             return {"forward": lambda: [cache.attend(q.transpose(1, 2)).transpose(1, 2)]}
 
         def theirs(backend: str) -> Passes:
@@ -76,7 +77,10 @@ class Decode(Case):
             contenders |= {peer: functools.partial(theirs, peer) for peer in peers}
         return Trial(contenders, check)
 
-    def _paged(self, k: Tensor, v: Tensor, dtype: torch.dtype) -> mha.torch.KVCache:
+    def _our_cache(self, k: Tensor, v: Tensor, dtype: torch.dtype) -> mha.torch.KVCache:
+        if not self.paged:
+            lengths = torch.full((self.batch,), self.length, dtype=torch.int32, device=self.device)
+            return mha.torch.KVCache(k, v, lengths)
         cache = mha.torch.KVCache.allocate(
             *(self.batch, self.length, self.kv_heads, self.dim),
             page_size=_PAGE_SIZE,
@@ -85,7 +89,7 @@ class Decode(Case):
         )
         order = torch.randperm(len(cache.k), dtype=torch.int32, device=self.device)
         cache.page_ids = order.view(self.batch, -1)
-        cache.append(k.transpose(1, 2), v.transpose(1, 2))
+        cache.append(k, v)
         cache.lengths += self.length
         return cache
 
@@ -134,6 +138,10 @@ def cases() -> list[Case]:
     llama_7b = [(4096, 12288), (4096, 4096), (4096, 22016), (11008, 4096)]
     return [
         *(Decode(table="decode", batch=b, length=n, kv_heads=h) for h, (b, n) in caches),
+        *(
+            Decode(table="decode-contiguous", batch=b, length=n, kv_heads=h, paged=False)
+            for h, (b, n) in caches
+        ),
         *(
             Decode(table="decode-8bit", batch=b, length=n, kv_heads=h, eight_bits=True)
             for h, (b, n) in caches

@@ -35,7 +35,7 @@ def run_tiny(out, *arguments, prologue=""):
 def test_every_table_runs(tmp_path):
     result, records = run_tiny(tmp_path / "results.jsonl")
     assert result.returncode == 0, result.stdout + result.stderr
-    assert len({record["table"] for record in records}) == 17
+    assert len({record["table"] for record in records}) == 18
     for record in records:
         assert all(times["mha"]["us"] > 0 for times in record["times"].values())
         if record["table"] == "dropout":
