@@ -99,6 +99,7 @@ mha_status mha_context_set_stream(mha_context* ctx, void* stream) {
   MHA_REQUIRE(ctx, stream == NULL || ctx->memory.device == MHA_DEVICE_CUDA,
               "stream is set, expected NULL on the CPU");
   ctx->stream = stream;
+  ctx->has_own_stream = false;
   return MHA_OK;
 }
 

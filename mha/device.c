@@ -41,12 +41,15 @@ static CUcontext current_cuda_context(const mha_context* ctx) {
   return get(&current) == CUDA_SUCCESS ? current : NULL;
 }
 
-bool mha_cuda_is_in_own_context(const mha_context* ctx) {
+bool mha_cuda_is_in_own_context(mha_context* ctx) {
+  if (current_cuda_context(ctx) != ctx->cuda_context) return false;
+  if (ctx->has_own_stream) return true;
   CUresult (*get)(CUstream, CUcontext*) = NULL;
   memcpy((void*)&get, (const void*)&ctx->get_stream_context, sizeof get);
-  CUcontext of_stream = NULL;
-  if (get(ctx->stream, &of_stream) != CUDA_SUCCESS || of_stream != ctx->cuda_context) return false;
-  return ctx->stream == NULL || current_cuda_context(ctx) == of_stream;  // NULL is the thread's.
+  CUcontext of_stream = NULL;  // The default streams are in the thread's.
+  ctx->has_own_stream =
+      get(ctx->stream, &of_stream) == CUDA_SUCCESS && of_stream == ctx->cuda_context;
+  return ctx->has_own_stream;
 }
 
 static cudaError_t switch_device(int index, int* previous) {

@@ -69,17 +69,17 @@ typedef struct {
   mha_rng rng;
   uint32_t batch_offset, head_offset;
 
+  int32_t* fault;
   bool deterministic, batch_invariant;
   bool uncut;  // see mha_attention_forward_uncut
-  int32_t* fault;
 
   // The layer prepares the rest in scratch before a family runs.
 
   // With key_mask: [batch] ranges, and [batch, key_words] words whose bit j % 32 shows key j.
   // key_words is a multiple of 8, and bits beyond the sequence's length are 0.
+  int32_t key_words;
   const mha_key_range* key_ranges;
   const uint32_t* key_bits;
-  int32_t key_words;
 
   // With bias: what to subtract from it in each row. This is 0, except where all the visible bias
   // is huge (a mask spelled -1e9), which would swallow the scores and the logarithm of their sum.

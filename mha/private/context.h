@@ -67,9 +67,11 @@ struct mha_context {
 
   // The rest is found out at first use.
   int32_t built_architecture;  // see mha_cuda_built_architecture
+  bool has_own_stream;         // it has been found to be in cuda_context
   int32_t kernel_count;
   mha_known_kernel kernels[MHA_KNOWN_KERNELS];
-  void* encode_tensor_map;  // the driver's cuTensorMapEncodeTiled
+  void* encode_tensor_map;    // the driver's cuTensorMapEncodeTiled
+  void* replace_map_address;  // its cuTensorMapReplaceAddress
   // cuBLASLt's handle and plans, behind a pointer so that only the layers that use it link it.
   void* gemm_plans;
   void (*destroy_gemm_plans)(void* gemm_plans);

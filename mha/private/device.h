@@ -25,7 +25,7 @@ mha_status mha_device_is_capturing(mha_context* ctx, bool* capturing);
 mha_status mha_cuda_enter(mha_context* ctx, int* previous_device);
 void mha_cuda_leave(const mha_context* ctx, int previous_device);
 // Whether both the thread and the stream are in ctx->cuda_context.
-bool mha_cuda_is_in_own_context(const mha_context* ctx);
+bool mha_cuda_is_in_own_context(mha_context* ctx);
 // The runtime hands out the driver's functions, so the library need not link libcuda.
 mha_status mha_cuda_find_in_driver(mha_context* ctx, const char* name, void** function);
 // Turns a cudaError_t into a status and a message.

@@ -137,7 +137,7 @@ void start_store(const void* shared, int bytes, size_t alignment,
 }
 
 CUresult refuse(const char* rule) {
-  fprintf(stderr, "simulator: cuTensorMapEncodeTiled expects %s\n", rule);
+  fprintf(stderr, "simulator: a tensor map needs %s\n", rule);
   return CUDA_ERROR_INVALID_VALUE;
 }
 
@@ -323,6 +323,20 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuui
   if (swizzle != CU_TENSOR_MAP_SWIZZLE_NONE && tensor.row_bytes() > 16 << swizzle) {
     return refuse("box rows no wider than the swizzle");
   }
+  memcpy(map, &tensor, sizeof tensor);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuTensorMapReplaceAddress(CUtensorMap* map, void* base) {
+  CUcontext context = nullptr;
+  cuCtxGetCurrent(&context);
+  if (context == nullptr) return CUDA_ERROR_INVALID_CONTEXT;
+  if (must_fail()) return CUDA_ERROR_INVALID_VALUE;
+  TensorMap tensor;
+  memcpy(&tensor, map, sizeof tensor);
+  if (tensor.signature != kEncoded) return refuse("encoding before its address is replaced");
+  if (reinterpret_cast<uintptr_t>(base) % 16 != 0) return refuse("data aligned to 16 bytes");
+  tensor.base = static_cast<char*>(base);
   memcpy(map, &tensor, sizeof tensor);
   return CUDA_SUCCESS;
 }

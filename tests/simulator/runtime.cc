@@ -224,6 +224,7 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** function
       {"cuCtxGetCurrent", reinterpret_cast<void*>(cuCtxGetCurrent)},
       {"cuLaunchKernelEx", reinterpret_cast<void*>(cuLaunchKernelEx)},
       {"cuStreamGetCtx", reinterpret_cast<void*>(cuStreamGetCtx)},
+      {"cuTensorMapReplaceAddress", reinterpret_cast<void*>(cuTensorMapReplaceAddress)},
       {"cuTensorMapEncodeTiled", reinterpret_cast<void*>(cuTensorMapEncodeTiled)}};
   const bool known = functions.count(symbol) != 0;
   *function = known ? functions.at(symbol) : nullptr;

@@ -11,17 +11,23 @@
 extern "C" {
 #endif
 
-// Axes run from the innermost, which is dense. The strides of the other three are in bytes, and are
-// multiples of 16 below 2^40. A box is `box_rows` rows of 64 16-bit elements, swizzled as wgmma
-// reads them. Does nothing while measuring.
-mha_status mha_cuda_describe_tiles(mha_context* ctx, mha_dtype dtype, void* data,
-                                   const cuuint64_t shape[4], const cuuint64_t stride_bytes[3],
-                                   int32_t box_rows, CUtensorMap* map);
+enum { MHA_BOX_COLUMNS = 64 };
 
-// The same for 32-bit words, in any box, which arrives as it lies.
-mha_status mha_cuda_describe_words(mha_context* ctx, void* data, const cuuint64_t shape[4],
-                                   const cuuint64_t stride_bytes[3], const cuuint32_t box[4],
-                                   CUtensorMap* map);
+// Axes run from the innermost, which is dense. The strides of the other three are in bytes, and are
+// multiples of 16 below 2^40.
+typedef struct {
+  CUtensorMap* map;  // gets the description
+  void* data;
+  // With f16 and bf16 a box has MHA_BOX_COLUMNS columns, and arrives swizzled as wgmma reads it.
+  // f32 stands for any 32-bit words, whose box arrives as it lies.
+  mha_dtype dtype;
+  cuuint64_t shape[4], stride_bytes[3];
+  cuuint32_t box[4];
+} mha_boxed_tensor;
+
+// It takes less time for a tensor that lies as the one before it does. Does nothing while
+// measuring.
+mha_status mha_cuda_describe(mha_context* ctx, const mha_boxed_tensor* tensors, size_t count);
 
 #ifdef __cplusplus
 }

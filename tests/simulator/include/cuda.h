@@ -64,6 +64,7 @@ CUresult cuCtxGetCurrent(CUcontext* context);
 CUresult cuStreamGetCtx(CUstream stream, CUcontext* context);
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** arguments,
                           void** extra);
+CUresult cuTensorMapReplaceAddress(CUtensorMap* map, void* base);
 CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank,
                                 void* base, const cuuint64_t* sizes, const cuuint64_t* strides,
                                 const cuuint32_t* box, const cuuint32_t* steps,

@@ -10,15 +10,17 @@ namespace mha::hopper {
 constexpr int kBackwardKeys = 128;  // in a work item
 
 struct BackwardParams : Inputs {
-  CUtensorMap dout_map;
+  using Inputs::Inputs;
   mha_attention_gradients grads;  // k and v have a head for each part of a group
   mha_hopper_order order;
   QueryTiles tiles;
   float log2_scale;
-  int item_heads;       // the query heads in a work item
-  bool follows_a_pass;  // see wide_kernel
+  int item_heads;               // the query heads in a work item
+  bool follows_a_pass = false;  // see wide_kernel
+  CUtensorMap dout_map, bias_map = {};
 
   __device__ __forceinline__ Source dout() const { return {dout_map, grads.out}; }
+  __device__ __forceinline__ Source bias() const { return {bias_map, problem.bias}; }
 };
 
 // The steps of a work item: each of its heads within each tile. The tiles go from last to first, so
@@ -163,11 +165,8 @@ __global__ void __launch_bounds__(kPrepareThreads)
 
 // Tensor maps for tiles of so many queries and keys.
 inline mha_status describe_inputs(mha_context* ctx, int queries, int keys, BackwardParams* params) {
-  const mha_attention_problem& p = params->problem;
-  MHA_TRY(params->describe(ctx, queries, keys));
-  return mha_hopper_describe(ctx, p.dtype, &params->grads.out,
-                             {p.value_dim, p.queries.rows, p.heads, p.batch}, queries,
-                             &params->dout_map);
+  return mha_hopper_describe(ctx, &params->problem, queries, keys, &params->grads.out,
+                             {&params->q_map, &params->k_map, &params->v_map, &params->dout_map});
 }
 
 // Points a gradient that is present at scratch with this many heads.
@@ -186,8 +185,7 @@ template <typename S, typename Run>
 mha_status run_backward(mha_context* ctx, const mha_attention_problem& p,
                         const mha_attention_gradients& g, size_t sum_bytes, Run run) {
   using T = typename S::T;
-  BackwardParams params = {};
-  params.problem = p;
+  BackwardParams params(p);
   params.grads = g;
   params.order = mha_hopper_backward_order(ctx, &p, S::kQueries, kBackwardKeys);
   params.item_heads = p.heads / static_cast<int>(params.order.heads);

@@ -23,14 +23,24 @@
 namespace mha::hopper {
 
 struct ForwardParams : Inputs {
+  using Inputs::Inputs;
   mha_hopper_order order;
   float log2_scale;  // what the softmax multiplies its input by
   float headroom;
 };
 
+struct BiasedForwardParams : ForwardParams {
+  using ForwardParams::ForwardParams;
+  CUtensorMap bias_map = {};
+
+  __device__ __forceinline__ Source bias() const { return {bias_map, problem.bias}; }
+};
+
 template <typename T, int kDim_, mha_hopper_variant kVariant, int kKeys_, int kQuerySlots_,
           int kKeySlots_>
 struct ForwardShape : Variant<T, kVariant> {
+  using Params =
+      std::conditional_t<kVariant == MHA_HOPPER_BIASED, BiasedForwardParams, ForwardParams>;
   static constexpr int kDim = kDim_;
   static constexpr int kGroups = MHA_HOPPER_GROUPS(kDim, kVariant);
   static constexpr int kQueries = 64 * kGroups;
@@ -121,7 +131,7 @@ class ForwardWarp {
   using T = typename S::T;
 
  public:
-  __device__ __forceinline__ ForwardWarp(const ForwardParams& params, ForwardShared<S>& shared)
+  __device__ __forceinline__ ForwardWarp(const typename S::Params& params, ForwardShared<S>& shared)
       : params_(params), p_(params.problem), shared_(shared), warp_(warp_index() - 4) {}
 
   __device__ __forceinline__ void run() {
@@ -360,7 +370,7 @@ class ForwardWarp {
                output_, factor[0], factor[1], shared_.staging[warp_]);
   }
 
-  const ForwardParams& params_;
+  const typename S::Params& params_;
   const mha_attention_problem& p_;
   ForwardShared<S>& shared_;
   const int warp_;  // among the computing warps
@@ -384,7 +394,7 @@ class ForwardWarp {
 
 template <typename S>
 __global__ void __launch_bounds__(S::kThreads, 1)
-    forward_kernel(const __grid_constant__ ForwardParams params) {
+    forward_kernel(const __grid_constant__ typename S::Params params) {
   if constexpr (kHasWgmma) {
     auto& shared = *shared_memory<ForwardShared<S>>();
     if (threadIdx.x == 0) {
@@ -419,11 +429,10 @@ __global__ void __launch_bounds__(S::kThreads, 1)
 template <typename S>
 mha_status launch_forward(mha_context* ctx, const mha_attention_problem& p, mha_hopper_cut cut) {
   static_assert(sizeof(ForwardShared<S>) <= 227 * 1024);
-  ForwardParams params;
-  params.problem = p;
-  params.bias_map = {};
-  MHA_TRY(params.describe(ctx, S::kQueries, S::kKeys));
-  if (S::kBiased) MHA_TRY(mha_hopper_describe_bias(ctx, &p, 16, &params.bias_map));
+  typename S::Params params(p);
+  MHA_TRY(mha_hopper_describe(ctx, &p, S::kQueries, S::kKeys, nullptr,
+                              {&params.q_map, &params.k_map, &params.v_map, nullptr}));
+  if constexpr (S::kBiased) MHA_TRY(mha_hopper_describe_bias(ctx, &p, 16, &params.bias_map));
   params.order = mha_hopper_forward_order(ctx, &p, cut);
   params.log2_scale = kLog2E * (S::kKeepsProducts ? p.scale : 1.0F);
   params.headroom = RunningSoftmax::kLog2Headroom / params.log2_scale;

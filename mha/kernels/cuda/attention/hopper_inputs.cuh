@@ -17,26 +17,17 @@ struct Source {
       : map(&described), head_step(view.head != 0), batch_step(view.batch != 0) {}
 };
 
-// Maps are aligned to their size, so they stand together: a launch pays for padding too.
+// A launch pays for every byte, and maps are aligned to their size. So they stand together, and the
+// constructor lets a derived struct put its members in the padding at the end.
 struct Inputs {
-  CUtensorMap q_map, k_map, v_map, bias_map;
+  CUtensorMap q_map, k_map, v_map;
   mha_attention_problem problem;
+
+  explicit Inputs(const mha_attention_problem& p) : problem(p) {}
 
   __device__ __forceinline__ Source q() const { return {q_map, problem.q}; }
   __device__ __forceinline__ Source k() const { return {k_map, problem.k}; }
   __device__ __forceinline__ Source v() const { return {v_map, problem.v}; }
-  __device__ __forceinline__ Source bias() const { return {bias_map, problem.bias}; }
-
-  // Makes the maps of q, k and v, for tiles of so many queries and keys.
-  mha_status describe(mha_context* ctx, int queries, int keys) {
-    const mha_attention_problem& p = problem;
-    MHA_TRY(mha_hopper_describe(ctx, p.dtype, &p.q, {p.dim, p.queries.rows, p.heads, p.batch},
-                                queries, &q_map));
-    MHA_TRY(mha_hopper_describe(ctx, p.dtype, &p.k, {p.dim, p.keys.rows, p.kv_heads, p.batch}, keys,
-                                &k_map));
-    return mha_hopper_describe(ctx, p.dtype, &p.v, {p.value_dim, p.keys.rows, p.kv_heads, p.batch},
-                               keys, &v_map);
-  }
 };
 
 }  // namespace mha::hopper

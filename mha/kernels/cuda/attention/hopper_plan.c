@@ -116,23 +116,45 @@ mha_hopper_variant mha_hopper_variant_of(const mha_attention_problem* problem, b
 
 // ---- Tensor maps
 
-mha_status mha_hopper_describe(mha_context* ctx, mha_dtype dtype, const mha_token_view* view,
-                               mha_hopper_extent extent, int32_t box_tokens, CUtensorMap* map) {
-  const cuuint64_t shape[] = {(cuuint64_t)extent.dim, (cuuint64_t)extent.tokens,
-                              view->head != 0 ? (cuuint64_t)extent.heads : 1,
-                              view->batch != 0 ? (cuuint64_t)extent.batch : 1};
-  const cuuint64_t stride_bytes[] = {(cuuint64_t)mha_max(2 * view->token, 16),
-                                     (cuuint64_t)mha_max(2 * view->head, 16),
-                                     (cuuint64_t)mha_max(2 * view->batch, 16)};
-  return mha_cuda_describe_tiles(ctx, dtype, view->data, shape, stride_bytes, box_tokens, map);
+static mha_boxed_tensor boxed(mha_dtype dtype, const mha_token_view* view, mha_hopper_extent extent,
+                              int32_t box_tokens, CUtensorMap* map) {
+  return (mha_boxed_tensor){.map = map,
+                            .data = view->data,
+                            .dtype = dtype,
+                            .shape = {(cuuint64_t)extent.dim, (cuuint64_t)extent.tokens,
+                                      view->head != 0 ? (cuuint64_t)extent.heads : 1,
+                                      view->batch != 0 ? (cuuint64_t)extent.batch : 1},
+                            .stride_bytes = {(cuuint64_t)mha_max(2 * view->token, 16),
+                                             (cuuint64_t)mha_max(2 * view->head, 16),
+                                             (cuuint64_t)mha_max(2 * view->batch, 16)},
+                            .box = {MHA_BOX_COLUMNS, (cuuint32_t)box_tokens, 1, 1}};
+}
+
+mha_status mha_hopper_describe(mha_context* ctx, const mha_attention_problem* problem,
+                               int32_t box_queries, int32_t box_keys, const mha_token_view* dout,
+                               mha_hopper_maps maps) {
+  const mha_attention_problem* p = problem;
+  const int32_t queries = p->queries.rows;
+  const int32_t keys = p->keys.rows;
+  const mha_hopper_extent q = {p->dim, queries, p->heads, p->batch};
+  const mha_hopper_extent k = {p->dim, keys, p->kv_heads, p->batch};
+  const mha_hopper_extent v = {p->value_dim, keys, p->kv_heads, p->batch};
+  const mha_hopper_extent out = {p->value_dim, queries, p->heads, p->batch};
+  mha_boxed_tensor tensors[4];
+  tensors[0] = boxed(p->dtype, &p->k, k, box_keys, maps.k);
+  tensors[1] = boxed(p->dtype, &p->v, v, box_keys, maps.v);
+  tensors[2] = boxed(p->dtype, &p->q, q, box_queries, maps.q);
+  if (dout != NULL) tensors[3] = boxed(p->dtype, dout, out, box_queries, maps.dout);
+  return mha_cuda_describe(ctx, tensors, dout != NULL ? 4 : 3);
 }
 
 mha_status mha_hopper_describe_bias(mha_context* ctx, const mha_attention_problem* problem,
                                     int32_t box_queries, CUtensorMap* map) {
   if (problem->bias.data == NULL) return MHA_OK;
   const mha_token_view view = bias_as_tokens(&problem->bias);
-  return mha_hopper_describe(ctx, problem->dtype, &view, mha_hopper_bias_extent(problem),
-                             box_queries, map);
+  const mha_boxed_tensor bias =
+      boxed(problem->dtype, &view, mha_hopper_bias_extent(problem), box_queries, map);
+  return mha_cuda_describe(ctx, &bias, 1);
 }
 
 // ---- The order of work

@@ -15,10 +15,16 @@ typedef struct {
   int32_t dim, tokens, heads, batch;
 } mha_hopper_extent;
 
-// The copy engine's description of q, k, v or the gradient of out. Its axes are (dim, token, head,
-// batch), and a box is 64 elements of some tokens. A broadcast axis has extent 1.
-mha_status mha_hopper_describe(mha_context* ctx, mha_dtype dtype, const mha_token_view* view,
-                               mha_hopper_extent extent, int32_t box_tokens, CUtensorMap* map);
+typedef struct {
+  CUtensorMap *q, *k, *v, *dout;
+} mha_hopper_maps;
+
+// The copy engine's descriptions of q, k, v and, unless it is NULL, the gradient of out. Their axes
+// are (dim, token, head, batch), and a box is 64 elements of some tokens. A broadcast axis has
+// extent 1.
+mha_status mha_hopper_describe(mha_context* ctx, const mha_attention_problem* problem,
+                               int32_t box_queries, int32_t box_keys, const mha_token_view* dout,
+                               mha_hopper_maps maps);
 
 // A work item is one tile of tokens of one head. The tiles of a head are numbered by slot; when the
 // sequences are packed they share the slots, and sequence b's begin at start / tile + b.
