@@ -63,7 +63,8 @@ file(GLOB mha_c_sources CONFIGURE_DEPENDS mha/*.c mha/layers/*.c mha/kernels/cpu
 file(GLOB_RECURSE mha_cuda_c_sources CONFIGURE_DEPENDS mha/kernels/cuda/*.c)
 file(GLOB_RECURSE mha_cu_sources CONFIGURE_DEPENDS mha/kernels/cuda/*.cu)
 
-# Gives a library its dependencies and, if it is shared, hides all but the mha_ symbols.
+# Gives a library its dependencies. A shared one shows only the mha_ symbols, and calls its own
+# directly, which saves host time.
 function(mha_link_library target)
   target_link_libraries(${target} PRIVATE m)
   if(MHA_OPENMP AND OpenMP_C_FOUND)
@@ -74,7 +75,7 @@ function(mha_link_library target)
   endif()
   get_target_property(type ${target} TYPE)
   if(type STREQUAL SHARED_LIBRARY AND NOT APPLE)
-    target_link_options(${target} PRIVATE
+    target_link_options(${target} PRIVATE "LINKER:-Bsymbolic-functions"
                         "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
   endif()
 endfunction()
