@@ -29,6 +29,13 @@ def _run_once(contender: str, passes: Passes) -> Notes:
     return {}
 
 
+def _output_of(command: list[str]) -> str:
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode != 0:
+        raise RuntimeError(result.stderr)
+    return result.stdout
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class HostTime(Case):
     calls: int = 100
@@ -42,10 +49,14 @@ class FromC(HostTime):
     """host_calls.c holds the clock, in a process without Python."""
 
     new_shapes: bool = False  # no two calls have the same shape; the peer repeats one
+    processes: int = 9  # A virtual machine's speed can change by half from one to the next.
 
     @property
     def name(self) -> str:
         return f"C, {'new shapes' if self.new_shapes else 'one shape'}"
+
+    def shrunk(self) -> "FromC":
+        return dataclasses.replace(self, calls=2, processes=2)
 
     def prepare(self) -> Trial:
         both: Passes = {"forward": list, "backward": list}  # The program checks each status.
@@ -56,21 +67,18 @@ class FromC(HostTime):
     def time(self, calls: timing.Calls, repeats: int) -> dict[Any, Notes]:
         jobs = [f"{part} {self.name if name == US else name}" for part, name in calls]
         # A round is so short that a few of them would only see the processor wake up.
-        lines = self._run_program(20 * repeats, jobs).splitlines()
+        lines = self._run_programs(10 * repeats, jobs).splitlines()
         rounds = [[float(word) for word in line.split()] for line in lines]
         return {key: timing.summarize([row[i] for row in rounds]) for i, key in enumerate(calls)}
 
-    def _run_program(self, rounds: int, jobs: list[str]) -> str:
+    def _run_programs(self, rounds: int, jobs: list[str]) -> str:
         library = Path(capi.library()._name).resolve()
         with tempfile.TemporaryDirectory() as folder:
             program = f"{folder}/host_calls"
             flags = ["-std=c11", "-O2", f"-I{ROOT}", f"-Wl,-rpath,{library.parent}", "-o", program]
             subprocess.run(["cc", *flags, ROOT / "bench/host_calls.c", library], check=True)
             command = [program, self.device, str(self.calls), str(rounds), *jobs]
-            result = subprocess.run(command, capture_output=True, text=True)
-        if result.returncode != 0:
-            raise RuntimeError(result.stderr)
-        return result.stdout
+            return "".join(_output_of(command) for _ in range(self.processes))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
