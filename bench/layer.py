@@ -70,6 +70,21 @@ def _compiled_layer() -> Callable[..., Tensor]:
     return compiled(_pytorch_layer)
 
 
+def _peak_bytes(step: Callable[[], Sequence[Tensor]]) -> int:
+    """Autograd's thread lets go of a step's gradients late, which would lower the next one's peak.
+
+    So the results of the step before are kept until the peak has been read.
+    """
+    earlier = step()
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    peak = torch.cuda.max_memory_allocated()
+    del earlier
+    return peak - before
+
+
 class _Problem:
     def __init__(self, case: Layer) -> None:
         self.case = case
@@ -107,13 +122,7 @@ class _Problem:
         passes[BOTH]()
         notes: Notes = {}
         if self.case.device == "cuda":
-            # Gradients of the last pass that were freed during this one would lower its peak.
-            torch.cuda.synchronize()
-            gc.collect()
-            torch.cuda.reset_peak_memory_stats()
-            before = torch.cuda.memory_allocated()
-            passes[BOTH]()
-            notes["peak MB"] = round((torch.cuda.max_memory_allocated() - before) / 1e6)
+            notes["peak MB"] = round(_peak_bytes(passes[BOTH]) / 1e6)
         if contender == US:
             reference = "eager-efficient" if self.case.device == "cuda" else "eager-pytorch"
             pairs = zip(_NAMES, self._step(US, False), self._step(reference, False), strict=True)
