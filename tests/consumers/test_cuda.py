@@ -44,8 +44,6 @@ def build(tmp_path_factory):
     if not (TOOLKIT / "bin/nvcc").exists():
         pytest.skip("CUDA12_HOME names no toolkit")
     assert "release 12." in run(TOOLKIT / "bin/nvcc", "--version")
-    # As with the C code, these tests need no optimiser, and it takes most of nvcc's time.
-    quick = ["-Ofc=max"] if "(-Ofc)" in run(TOOLKIT / "bin/nvcc", "--help") else []
     folder = tmp_path_factory.mktemp("cuda12")
     cmake_build(
         ROOT,
@@ -53,7 +51,7 @@ def build(tmp_path_factory):
         f"-DCUDAToolkit_ROOT={TOOLKIT}",
         "-DMHA_CUDA=ON",
         "-DMHA_CUDA_ARCHS=75,90a",
-        f"-DMHA_CUDA_FLAGS={' '.join(NO_HALF_OPERATORS + quick)}",
+        f"-DMHA_CUDA_FLAGS={' '.join(NO_HALF_OPERATORS)}",
         "-DMHA_WITHOUT_BF16=ON",
         "-DMHA_MAX_TUNED_HEAD_SIZE=64",
         "-DMHA_OPENMP=OFF",
